@@ -55,7 +55,7 @@ Kernel pick(DType a, DType b) {
   });
 }
 
-template <Arithmetic kOp>
+template <Operation kOp>
 void combine_floats(const Run& run, const std::byte* a, const std::byte* b, std::byte* y) {
   vector_kernels().combine(kOp, reinterpret_cast<const float*>(a) + run.offsets[0], run.steps[0],
                            reinterpret_cast<const float*>(b) + run.offsets[1], run.steps[1],
@@ -69,21 +69,21 @@ bool is_minus_one_divisor(T divisor) {
   return std::is_signed_v<T> && divisor == static_cast<T>(-1);
 }
 
-template <Arithmetic kOp>
+template <Operation kOp>
 struct Calculate {
   template <class T>
   T operator()(T a, T b) const {
     const auto x = static_cast<Wrapping<T>>(+a);
     const auto y = static_cast<Wrapping<T>>(+b);
-    if (kOp == Arithmetic::add) return static_cast<T>(x + y);
-    if (kOp == Arithmetic::subtract) return static_cast<T>(x - y);
-    if (kOp == Arithmetic::multiply) return static_cast<T>(x * y);
+    if (kOp == Operation::add) return static_cast<T>(x + y);
+    if (kOp == Operation::subtract) return static_cast<T>(x - y);
+    if (kOp == Operation::multiply) return static_cast<T>(x * y);
     if (std::is_integral_v<T> && is_minus_one_divisor(b)) return static_cast<T>(0 - x);
     return static_cast<T>(a / b);
   }
 };
 
-template <Arithmetic kOp>
+template <Operation kOp>
 Kernel pick_arithmetic(DType a, DType b) {
   if (a == DType::f32 && b == DType::f32) return {combine_floats<kOp>, DType::f32};
   return pick<NumberTypes, Calculate<kOp>>(a, b);
@@ -162,8 +162,8 @@ void raise_floats(const Run& run, const std::byte* a, const std::byte* b, std::b
   const float* const x = reinterpret_cast<const float*>(a) + run.offsets[0];
   float* const power = reinterpret_cast<float*>(y) + run.position;
   const auto combine = vector_kernels().combine;
-  combine(Arithmetic::multiply, x, 1, x, 1, power, run.length);
-  if (exponent == 3) combine(Arithmetic::multiply, power, 1, x, 1, power, run.length);
+  combine(Operation::multiply, x, 1, x, 1, power, run.length);
+  if (exponent == 3) combine(Operation::multiply, power, 1, x, 1, power, run.length);
 }
 
 Kernel pick_power(DType base, DType exponent) {
@@ -232,7 +232,7 @@ std::unique_ptr<Op> make_bit_shift(Attributes& attributes) {
 }
 
 Prepared mean(Inputs& in) {
-  Prepared sum = fold(in, pick_arithmetic<Arithmetic::add>);
+  Prepared sum = fold(in, pick_arithmetic<Operation::add>);
   if (sum.is_view()) return sum;
   return dispatch(FloatTypes{}, in.dtype(0), [&]<class T>(T) -> Prepared {
     return {sum.outputs, [add = sum.run](const Call& call) {
@@ -297,11 +297,11 @@ std::vector<OpDef> binary_ops() {
   const auto bit_or = []<class T>(T a, T b) { return static_cast<T>(a | b); };
   const auto bit_xor = []<class T>(T a, T b) { return static_cast<T>(a ^ b); };
   return {
-      {"Add", make<Binary, pick_arithmetic<Arithmetic::add>>, 2, 2},
-      {"Sub", make<Binary, pick_arithmetic<Arithmetic::subtract>>, 2, 2},
-      {"Mul", make<Binary, pick_arithmetic<Arithmetic::multiply>>, 2, 2},
-      {"Div", make<Binary, pick_arithmetic<Arithmetic::divide>>, 2, 2},
-      {"Sum", make<Binary, pick_arithmetic<Arithmetic::add>>, 1, kAnyNumber},
+      {"Add", make<Binary, pick_arithmetic<Operation::add>>, 2, 2},
+      {"Sub", make<Binary, pick_arithmetic<Operation::subtract>>, 2, 2},
+      {"Mul", make<Binary, pick_arithmetic<Operation::multiply>>, 2, 2},
+      {"Div", make<Binary, pick_arithmetic<Operation::divide>>, 2, 2},
+      {"Sum", make<Binary, pick_arithmetic<Operation::add>>, 1, kAnyNumber},
       {"Mean", make<Plain, mean>, 1, kAnyNumber},
       {"Pow", make<Binary, pick_power>, 2, 2},
       {"Mod", make_mod, 2, 2},

@@ -177,7 +177,7 @@ class QuantizeLinear final : public LinearQuantization {
               layout.run(call, [&](Index start, Index n, const float* scales, const float* zero_points) {
                 Block quotients;
                 const float* const x = floats_of(*call.inputs[0], start, n, quotients);
-                vector_kernels().combine(Arithmetic::divide, x, 1, scales, 1, quotients.data(), n);
+                vector_kernels().combine(Operation::divide, x, 1, scales, 1, quotients.data(), n);
                 round_to(precision, quotients.data(), n);
                 store(call, quotients.data(), zero_points, start, n);
               });
@@ -250,7 +250,7 @@ void quantize_dynamically(const Call& call) {
     for (Index start = begin; start < end; start += kCastBlock) {
       const Index n = std::min(kCastBlock, end - start);
       Block quotients;
-      vector_kernels().combine(Arithmetic::divide, call.in<float>(0) + start, 1, &scale, 0, quotients.data(),
+      vector_kernels().combine(Operation::divide, call.in<float>(0) + start, 1, &scale, 0, quotients.data(),
                                n);
       store_integers(quotients.data(), zero_points.data(), *call.outputs[0], start, n);
     }

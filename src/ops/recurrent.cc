@@ -216,12 +216,12 @@ class Sweep {
     } else if (settings_->cell == Cell::gru) {
       update_gru(rows);
     } else {
-      combine(Arithmetic::add, rows.gates, rows.projected, rows.state, hidden_);
+      combine(Operation::add, rows.gates, rows.projected, rows.state, hidden_);
       clip_and_activate(0, rows.state, hidden_);
     }
   }
 
-  static void combine(Arithmetic op, const float* a, const float* b, float* y, Index n) {
+  static void combine(Operation op, const float* a, const float* b, float* y, Index n) {
     vector_kernels().combine(op, a, 1, b, 1, y, n);
   }
 
@@ -238,10 +238,10 @@ class Sweep {
 
   // The gates are, in order: update, reset, candidate.
   void open_gru_gates(const Rows& rows) const {
-    combine(Arithmetic::add, rows.gates, rows.projected, rows.gates, 2 * hidden_);
+    combine(Operation::add, rows.gates, rows.projected, rows.gates, 2 * hidden_);
     clip_and_activate(0, rows.gates, 2 * hidden_);
     float* const candidate = rows.gates + 2 * hidden_;
-    combine(Arithmetic::multiply, rows.gates + hidden_, resets_first() ? rows.state : candidate,
+    combine(Operation::multiply, rows.gates + hidden_, resets_first() ? rows.state : candidate,
             resets_first() ? rows.memory : candidate, hidden_);
   }
 
@@ -250,7 +250,7 @@ class Sweep {
     const Index n = hidden_;
     const float* const keep = rows.gates;
     float* const candidate = rows.gates + 2 * n;
-    combine(Arithmetic::add, candidate, rows.projected + 2 * n, candidate, n);
+    combine(Operation::add, candidate, rows.projected + 2 * n, candidate, n);
     clip_and_activate(1, candidate, n);
     for (Index i = 0; i < n; ++i) rows.state[i] = (1 - keep[i]) * candidate[i] + keep[i] * rows.state[i];
   }
@@ -266,7 +266,7 @@ class Sweep {
       clip_and_activate(0, gate, n);
       return gate;
     };
-    combine(Arithmetic::add, rows.gates, rows.projected, rows.gates, width_);
+    combine(Operation::add, rows.gates, rows.projected, rows.gates, width_);
     const float* const input = open(0);
     float* const forget = open(2);
     for (Index i = 0; i < n && settings_->input_forget; ++i) forget[i] = 1 - input[i];
@@ -274,7 +274,7 @@ class Sweep {
     clip_and_activate(1, candidate, n);
     for (Index i = 0; i < n; ++i) rows.memory[i] = forget[i] * rows.memory[i] + input[i] * candidate[i];
     vector_kernels().activate(activation(2), rows.memory, rows.state, n);
-    combine(Arithmetic::multiply, rows.state, open(1), rows.state, n);
+    combine(Operation::multiply, rows.state, open(1), rows.state, n);
   }
 
   const Settings* settings_;

@@ -28,7 +28,7 @@ double shifted_exp(const double* x, double* y, Index n) {
 struct Softmax {
   void operator()(const float* x, float* y, Index n) const {
     const float scale = 1 / shifted_exp(x, y, n);
-    vector_kernels().combine(Arithmetic::multiply, y, 1, &scale, 0, y, n);
+    vector_kernels().combine(Operation::multiply, y, 1, &scale, 0, y, n);
   }
   void operator()(const double* x, double* y, Index n) const {
     const double sum = shifted_exp(x, y, n);

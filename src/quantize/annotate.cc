@@ -29,6 +29,10 @@ bool matches_name(const Rule& rule, const Layer& layer) {
   return rule.globs.empty() || std::ranges::any_of(rule.globs, matches);
 }
 
+bool matches_role(const Rule& rule, const Layer& layer) {
+  return rule.roles.empty() || std::ranges::count(rule.roles, layer.role) > 0;
+}
+
 void drop_what_cannot_be_honoured(Annotation& annotation) {
   const Layer& layer = annotation.layer;
   if (!annotation.weights.is_scaled()) return;
@@ -61,6 +65,7 @@ Annotation apply(const Rule& rule, const LayerPattern& pattern, Layer layer) {
   annotation.outputs = rule.outputs;
   annotation.bias = rule.bias;
   annotation.observer = rule.observer;
+  annotation.arithmetic = rule.arithmetic;
   annotation.is_portable = annotation.has_calibrated_inputs();
   if (pattern.has_weights && !rule.weights.is_scaled())
     annotation.reason = "its rule keeps the weights float";
@@ -87,7 +92,7 @@ class Annotator {
     bool found_any = false;
     for (const LayerPattern* pattern : rule.patterns) {
       for_each_layer(*pattern, [&](Layer& layer) {
-        if (!matches_name(rule, layer)) return;
+        if (!matches_name(rule, layer) || !matches_role(rule, layer)) return;
         found_any = true;
         if (!claim(layer)) return;
         const Annotation& added = result_.layers.emplace_back(apply(rule, *pattern, std::move(layer)));
@@ -198,6 +203,7 @@ void Annotation::keep_float(const std::string& why) {
   keep_activations_float(why);
   weights = outputs = activations;
   bias.reset();
+  arithmetic = {};
 }
 
 void Annotation::keep_activations_float(const std::string& why) {

@@ -16,6 +16,7 @@ struct Annotation {
   Format outputs = find_format("f32");
   std::optional<Format> bias;  ///< as in Rule
   ObserverKind observer;
+  Arithmetic arithmetic;
   /// The rule is one of calibrated activations, whose files hold standard operators alone.
   bool is_portable = false;
   std::string reason;  ///< for what stays float

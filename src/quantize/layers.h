@@ -31,6 +31,7 @@ struct Layer {
   enum class Kernel : std::uint8_t { none, linear, conv, lookup };
 
   std::string name;                  ///< the PyTorch module path, where the file allows
+  std::string role;                  ///< one of kRoleNames, or empty
   std::vector<std::string> aliases;  ///< all that a rule's glob is tried on
   std::vector<std::string> nodes;    ///< in order; the first is the one that computes
   std::vector<Edge> inputs;

@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "base/file.h"
+#include "rewrite/roles.h"
 
 namespace bitwright {
 namespace {
@@ -99,7 +100,32 @@ class Source {
     return name;
   }
 
+  /// What `make` builds from a table. A lone value stands for a table that has it under `main_key`.
+  template <class T>
+  T from_table(const toml::node& setting, const std::string& main_key, T (*make)(const Options&)) const {
+    Options options;
+    if (const toml::table* const table = setting.as_table()) {
+      for (const auto& [key, value] : *table) options.emplace(key.str(), option(value, key.str()));
+    } else {
+      options.emplace(main_key, option(setting, main_key));
+    }
+    return with_context(place(setting.source()), [&] { return make(options); });
+  }
+
  private:
+  Option option(const toml::node& node, std::string_view key) const {
+    if (node.is_boolean()) return node.value_or(false);
+    if (node.is_integer()) return node.value_or(Index{0});
+    if (node.is_floating_point()) return node.value_or(0.0);
+    if (!node.is_array()) return string(node, key);
+    Shape list;
+    for (const toml::node* entry : entries(node, key)) {
+      if (!entry->is_integer()) refuse(*entry, text("\"{}\" must be a list of integers", key));
+      list.push_back(entry->value_or(Index{0}));
+    }
+    return list;
+  }
+
   void parse(std::string_view toml_text) {
     try {
       root_ = toml::parse(toml_text);
@@ -128,6 +154,13 @@ class RuleReader {
     if (const toml::node* const name = table_.get("name")) {
       for (const toml::node* glob : source_.entries(*name, "name"))
         rule_.globs.push_back(source_.string(*glob, "name"));
+    }
+    if (const toml::node* const roles = table_.get("role")) {
+      for (const toml::node* role : source_.entries(*roles, "role"))
+        rule_.roles.push_back(kRoleNames[source_.choice(*role, "role", kRoleNames)]);
+    }
+    if (const toml::node* const arithmetic = table_.get("arithmetic")) {
+      rule_.arithmetic = source_.from_table(*arithmetic, "device", make_arithmetic);
     }
     if (const toml::node* const when = table_.get("when")) {
       rule_.only_with_data = source_.choice(*when, "condition", {"always", "calibrated"}) == 1;
@@ -284,8 +317,9 @@ class PlanReader {
   }
 
   void add_rule(const Source& source, const toml::table& table) {
-    source.require_known_keys(table, {"name", "pattern", "include", "when", "spare_smallest", "weights",
-                                      "activations", "outputs", "bias", "observer"});
+    source.require_known_keys(
+        table, {"name", "pattern", "role", "arithmetic", "include", "when", "spare_smallest", "weights",
+                "activations", "outputs", "bias", "observer"});
     const toml::node* const include = table.get("include");
     if (include == nullptr) {
       rules_.push_back(RuleReader(source, table).read());

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bitwright/inspect.h"
+#include "formats/arithmetic.h"
 #include "quantize/layers.h"
 #include "quantize/observer.h"
 
@@ -13,6 +14,7 @@ struct Rule {
 
   std::vector<const LayerPattern*> patterns;
   std::vector<std::string> globs;  ///< none matches every name
+  std::vector<std::string> roles;  ///< none matches every layer, with a role or not
   bool only_with_data = false;
   /// Its smallest layers stay float while together they hold at most this share of the model's weights.
   double spared_share = 0;
@@ -23,6 +25,7 @@ struct Rule {
   /// Absent for the default: int32 beside calibrated activations and quantized weights, or else float.
   std::optional<Format> bias;
   ObserverKind observer;
+  Arithmetic arithmetic;
 };
 
 struct Plan {

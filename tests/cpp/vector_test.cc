@@ -93,9 +93,9 @@ TEST_P(Vector, CombinesWithEitherSideBroadcast) {
   const std::vector<float> b = random.normals(37);
   std::vector<float> y(37);
   for (const auto& [a_step, b_step] : {std::pair<Index, Index>{1, 1}, {0, 1}, {1, 0}}) {
-    kernels.combine(Arithmetic::subtract, a.data(), a_step, b.data(), b_step, y.data(), 37);
+    kernels.combine(Operation::subtract, a.data(), a_step, b.data(), b_step, y.data(), 37);
     for (Index i = 0; i < 37; ++i) ASSERT_EQ(y[i], a[i * a_step] - b[i * b_step]);
-    kernels.combine(Arithmetic::divide, a.data(), a_step, b.data(), b_step, y.data(), 37);
+    kernels.combine(Operation::divide, a.data(), a_step, b.data(), b_step, y.data(), 37);
     for (Index i = 0; i < 37; ++i) ASSERT_EQ(y[i], a[i * a_step] / b[i * b_step]);
   }
 }

@@ -112,7 +112,7 @@ void Attention::attend(const AttentionHead& head, Index first, Index rows, Atten
   multiply(*kernel_, {space.scores, scores_stride_}, rows, space.values, size_.value_size, size_.keys,
            {space.results, padded_values_});
   for (Index row = 0; row < rows; ++row) {
-    vector.combine(Arithmetic::multiply, space.results + row * padded_values_, 1, space.inverse_sums + row, 0,
+    vector.combine(Operation::multiply, space.results + row * padded_values_, 1, space.inverse_sums + row, 0,
                    head.output.data + (first + row) * head.output.stride, size_.value_size);
   }
 }

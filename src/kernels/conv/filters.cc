@@ -86,7 +86,7 @@ class GemmFilters final : public Filters {
     for_each_reader(window, pixel, [&](Index source, Index tap) {
       for (Index group = 0; group < shape_.groups; ++group) {
         const float* const share = shares + source * shape_.columns() + (group * shape_.taps + tap) * width;
-        vector.combine(Arithmetic::add, sums + group * width, 1, share, 1, sums + group * width, width);
+        vector.combine(Operation::add, sums + group * width, 1, share, 1, sums + group * width, width);
       }
     });
   }

@@ -23,7 +23,7 @@ namespace {
   });
 }
 
-[[gnu::flatten]] void combine(Arithmetic op, const float* a, Index a_step, const float* b, Index b_step,
+[[gnu::flatten]] void combine(Operation op, const float* a, Index a_step, const float* b, Index b_step,
                               float* y, Index n) {
   if (n == 0) return;
   const Floats first_a = splat(*a);
@@ -35,13 +35,13 @@ namespace {
     });
   };
   switch (op) {
-    case Arithmetic::add:
+    case Operation::add:
       return run([](Floats p, Floats q) HWY_ATTR { return hn::Add(p, q); });
-    case Arithmetic::subtract:
+    case Operation::subtract:
       return run([](Floats p, Floats q) HWY_ATTR { return hn::Sub(p, q); });
-    case Arithmetic::multiply:
+    case Operation::multiply:
       return run([](Floats p, Floats q) HWY_ATTR { return hn::Mul(p, q); });
-    case Arithmetic::divide:
+    case Operation::divide:
       return run([](Floats p, Floats q) HWY_ATTR { return hn::Div(p, q); });
   }
 }

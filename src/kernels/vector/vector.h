@@ -29,7 +29,7 @@ struct Activation {
   float beta = 0;
 };
 
-enum class Arithmetic : std::uint8_t { add, subtract, multiply, divide };
+enum class Operation : std::uint8_t { add, subtract, multiply, divide };
 
 /// The mean and the reciprocal deviation that a normalization used.
 struct Moments {
@@ -41,7 +41,7 @@ struct VectorKernels {
   void (*activate)(const Activation& activation, const float* x, float* y, Index n);
 
   /// y[i] = a[i * a_step] op b[i * b_step], where each step is 0 or 1.
-  void (*combine)(Arithmetic op, const float* a, Index a_step, const float* b, Index b_step, float* y,
+  void (*combine)(Operation op, const float* a, Index a_step, const float* b, Index b_step, float* y,
                   Index n);
 
   /// y = exp(x * scale + mask - the greatest of those), and returns the sum of y. `mask` may be null. A row
