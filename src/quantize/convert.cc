@@ -5,7 +5,7 @@
 #include <set>
 
 #include "base/dtype.h"
-#include "quantize/weights.h"
+#include "quantize/calls.h"
 
 namespace bitwright {
 namespace {
@@ -14,31 +14,13 @@ namespace {
 constexpr double kLargestBiasCode = 0x1p30;
 constexpr double kLeastBiasScale = 0x1p-120;
 
-// How a layer's weights reach its operator.
-enum class Form : std::uint8_t {
-  call,     // to bitwright.Linear or bitwright.Conv
-  qdq,      // through DequantizeLinear, beside calibrated inputs
-  lookup,   // rows are gathered, and then decoded
-  decoded,  // through Cast, Sub and Mul, which runtimes fold as they load
-};
-
 struct Job {
   const Annotation* annotation;
-  Form form;
-  std::vector<const QuantizedWeight*> weights;
+  std::vector<const QuantizedWeight*> weights;    // none if `Calls` has the layer
   const QuantizedWeight* rounded_bias = nullptr;  // if the bias has an 8-bit format
 };
 
-Form form_of(const Annotation& annotation) {
-  if (annotation.layer.kernel == Layer::Kernel::lookup) return Form::lookup;
-  if (annotation.layer.kernel == Layer::Kernel::none) return Form::decoded;
-  if (annotation.has_calibrated_inputs()) return Form::qdq;
-  return annotation.is_portable ? Form::decoded : Form::call;
-}
-
-bool has_int32_bias(const Job& job) {
-  return job.form == Form::qdq && job.annotation->layer.bias && !job.annotation->bias;
-}
+bool has_int32_bias(const Job& job) { return job.annotation->layer.bias && !job.annotation->bias; }
 
 // Decides each layer's codes before any graph is edited, since layers in different graphs may share them.
 class Jobs {
@@ -46,15 +28,16 @@ class Jobs {
   explicit Jobs(const Scalings& scalings) : scalings_(scalings) {}
 
   void add(Annotation& annotation) {
-    Job job{&annotation, form_of(annotation)};
-    if (annotation.weights.is_scaled() && !quantize_weights(job)) {
+    Job job{&annotation};
+    if (Calls::takes(annotation)) {
+      calls_.add(annotation);
+    } else if (annotation.weights.is_scaled() && !quantize_weights(job)) {
       annotation.keep_float("its weights or its bias hold NaN, infinity or a mask");
     }
     if (annotation.is_float()) return;
     if (annotation.outputs.is_scaled()) rounded_outputs_.insert(RoundingKey::of_output(annotation));
     for (std::size_t i = 0; i < job.weights.size(); ++i) {
-      if (job.form != Form::qdq || annotation.layer.weights[i].layout.outer == 1)
-        read_as_rows_.insert(job.weights[i]);
+      if (annotation.layer.weights[i].layout.outer == 1) read_as_rows_.insert(job.weights[i]);
     }
     by_first_node_.emplace(annotation.layer.nodes[0], std::move(job));
   }
@@ -63,6 +46,7 @@ class Jobs {
     const auto found = by_first_node_.find(node_id(node));
     return found == by_first_node_.end() ? nullptr : &found->second;
   }
+  const Calls& calls() const { return calls_; }
   Scaling scaling(const RoundingKey& key) const { return scalings_.at(key); }
   float input_scale(const Annotation& annotation) const {
     return scaling(RoundingKey::of_input(annotation, annotation.layer.inputs[0])).scale;
@@ -71,7 +55,7 @@ class Jobs {
 
   /// The codes as [row length, rows], or null if they are stored the other way for another layer's sake.
   const Constant* columns(const QuantizedWeight& weight) {
-    if (read_as_rows_.contains(&weight)) return nullptr;
+    if (read_as_rows_.contains(&weight) || calls_.reads(weight)) return nullptr;
     return &columns_.try_emplace(&weight, transposed(weight.codes)).first->second;
   }
 
@@ -88,10 +72,8 @@ class Jobs {
         if (!std::isfinite(static_cast<float>(least_scales.back()))) return false;
       }
     }
-    Format format = annotation.weights;
-    if (job.form == Form::call) format.element = DType::u8;  // which shifts signed codes by 128
     for (const Weight& weight : layer.weights)
-      job.weights.push_back(store_.quantize(weight, format, least_scales));
+      job.weights.push_back(store_.quantize(weight, annotation.weights, least_scales));
     if (layer.bias && annotation.bias && annotation.bias->is_scaled()) {
       job.rounded_bias = store_.quantize(*layer.bias, *annotation.bias);
       if (job.rounded_bias == nullptr) return false;
@@ -101,6 +83,7 @@ class Jobs {
 
   const Scalings& scalings_;
   WeightStore store_;
+  Calls calls_{store_};
   std::unordered_map<std::string, Job> by_first_node_;
   std::set<RoundingKey> rounded_outputs_;
   std::set<const QuantizedWeight*> read_as_rows_;
@@ -118,21 +101,17 @@ class Converter {
       for (const Edge& input : annotation.layer.inputs)
         round_input(input, RoundingKey::of_input(annotation, input));
     }
-    if (annotation.weights.is_scaled()) convert_weights(job);
+    if (Calls::takes(annotation)) {
+      jobs_.calls().convert(editor_, annotation);
+    } else if (annotation.weights.is_scaled()) {
+      convert_weights(job);
+    }
     if (annotation.outputs.is_scaled()) round_output(RoundingKey::of_output(annotation));
   }
 
  private:
   void connect(const Edge& edge, const std::string& value) {
     editor_.set_input(*editor_.producer(edge.node), edge.input, value);
-  }
-
-  std::string cast(const std::string& value) {
-    return editor_.add(value + "_float", "Cast", {value}, {{"to", static_cast<Index>(DType::f32)}});
-  }
-
-  std::string reshape(const std::string& value, const Shape& shape) {
-    return editor_.add(value, "Reshape", {value, editor_.add_constant("sizes", Constant::ints(shape))});
   }
 
   // Defines `result` as `source`, quantized and dequantized.
@@ -170,119 +149,9 @@ class Converter {
 
   void convert_weights(const Job& job) {
     const Layer& layer = job.annotation->layer;
-    if (job.rounded_bias != nullptr) connect(layer.bias->edge, decode(*layer.bias, *job.rounded_bias));
-    switch (job.form) {
-      case Form::call:
-        return make_call(job);
-      case Form::qdq:
-        return dequantize_weight(job);
-      case Form::lookup:
-        return make_lookup(layer.weights[0], *job.weights[0]);
-      case Form::decoded:
-        for (std::size_t i = 0; i < layer.weights.size(); ++i) {
-          connect(layer.weights[i].edge, decode(layer.weights[i], *job.weights[i]));
-        }
-    }
-  }
-
-  // The shape in which a vector with one entry for each row broadcasts against the codes.
-  static Shape column_shape(const QuantizedWeight& weight) {
-    Shape shape = weight.codes.shape();
-    Index rows = weight.scales.size();
-    for (Index& size : shape) {
-      if (rows == 1) size = 1;
-      rows /= size;
-    }
-    return shape;
-  }
-
-  // Names the parts of a weight, with its scales and zero points ready to broadcast.
-  struct Parts {
-    std::string codes;
-    std::string scales;
-    std::string zero_points;
-  };
-
-  Parts add_parts(const std::string& name, const QuantizedWeight& weight) {
-    const Shape column = column_shape(weight);
-    return {editor_.add_constant(name + "_codes", weight.codes),
-            editor_.add_constant(name + "_scale", weight.scales.reshaped(column)),
-            editor_.add_constant(name + "_zero_point",
-                                 weight.common_zero_point.value_or(weight.zero_points.reshaped(column)))};
-  }
-
-  std::string centre(const Parts& parts) {
-    return editor_.add(parts.codes + "_centred", "Sub", {cast(parts.codes), cast(parts.zero_points)});
-  }
-
-  // The whole weight in float, in its own shape.
-  std::string decode(const Weight& weight, const QuantizedWeight& quantized) {
-    const Parts parts = add_parts(weight.edge.value, quantized);
-    std::string rows = editor_.add(weight.edge.value + "_decoded", "Mul", {centre(parts), parts.scales});
-    const auto [groups, outer, channels, inner] = weight.layout;
-    if (outer == 1) return rows;
-    const std::string split = reshape(rows, {groups, channels, outer, inner});
-    return reshape(editor_.add(rows, "Transpose", {split}, {{"perm", Shape{0, 2, 1, 3}}}),
-                   weight.constant.shape());
-  }
-
-  void make_lookup(const Weight& table, const QuantizedWeight& quantized) {
-    const Node& gather = *editor_.producer(table.edge.node);
-    const auto look_up = [&](std::string& part) {
-      part = editor_.add(part + "_found", "Gather", {part, gather.inputs[1]});
-    };
-    Parts parts = add_parts(table.edge.value, quantized);
-    look_up(parts.codes);
-    look_up(parts.scales);
-    if (!quantized.common_zero_point) look_up(parts.zero_points);
-    editor_.replace(gather, {"Mul", {centre(parts), parts.scales}, gather.outputs});
-  }
-
-  void make_call(const Job& job) {
-    const Annotation& annotation = *job.annotation;
-    const Layer& layer = annotation.layer;
-    const QuantizedWeight& weight = *job.weights[0];
-    const std::string& name = layer.weights[0].edge.value;
-    const Node& first = *editor_.producer(layer.nodes[0]);
-    const Node& last = layer.bias ? *editor_.producer(layer.bias->edge.node) : first;
-
-    Node call{first.is("Conv") ? "Conv" : "Linear",
-              {first.inputs[0]},
-              last.outputs,
-              {},
-              first.name,
-              std::string(kFileDomain)};
-    call.metadata = first.metadata;
-    Constant codes = weight.codes;
-    if (first.is("Conv")) {
-      call.attributes = first.attributes;
-    } else {
-      codes = codes.reshaped({layer.weights[0].layout.rows(), layer.weights[0].layout.row_length()});
-    }
-    call.inputs.push_back(editor_.add_constant(name + "_codes", codes));
-    call.inputs.push_back(editor_.add_constant(name + "_scale", weight.scales));
-    call.inputs.push_back(
-        editor_.add_constant(name + "_zero_point", weight.common_zero_point.value_or(weight.zero_points)));
-    call.inputs.push_back(bias_vector(job, last));
-    call.attributes["weights"] = annotation.weights.name;
-    const bool is_symmetric = annotation.activations.scale_rule == ScaleRule::symmetric;
-    call.attributes["activations"] = std::string(!annotation.activations.is_scaled() ? "f32"
-                                                 : is_symmetric                      ? "int8"
-                                                                                     : "uint8");
-    editor_.replace(last, std::move(call));
-  }
-
-  std::string bias_vector(const Job& job, const Node& reader) {
-    const Layer& layer = job.annotation->layer;
-    const Shape shape = {layer.weights[0].layout.rows()};
-    if (!layer.bias) {
-      return editor_.add_constant(layer.weights[0].edge.value + "_bias",
-                                  Tensor::from(shape, std::vector<float>(shape[0], 0)));
-    }
-    const std::string& bias = reader.inputs[layer.bias->edge.input];
-    if (layer.bias->constant.shape() == shape) return bias;
-    if (job.rounded_bias != nullptr) return reshape(bias, shape);
-    return editor_.add_constant(bias, layer.bias->constant.reshaped(shape));
+    if (job.rounded_bias != nullptr)
+      connect(layer.bias->edge, decode_weight(editor_, *layer.bias, *job.rounded_bias));
+    dequantize_weight(job);
   }
 
   void dequantize_weight(const Job& job) {

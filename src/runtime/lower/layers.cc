@@ -3,15 +3,10 @@
 #include "ops/convolution.h"
 #include "ops/registry.h"
 #include "rewrite/import.h"
-#include "runtime/lower/passes.h"
+#include "runtime/lower/calls.h"
 
 namespace bitwright {
 namespace {
-
-std::optional<Constant> constant_input(const Editor& editor, const Node& node, std::size_t i) {
-  const Constant* const constant = node.has_input(i) ? editor.constant(node.inputs[i]) : nullptr;
-  return constant != nullptr ? std::optional(*constant) : std::nullopt;
-}
 
 // A DequantizeLinear to float32 of nothing but constants.
 struct Dequantized {
@@ -84,26 +79,6 @@ std::optional<LayerWeights> find_weights(const Editor& editor, const std::string
 LayerKind kind_of(const Node& node) {
   if (node.op == "ConvTranspose") return LayerKind::conv_transpose;
   return node.op.starts_with("Conv") ? LayerKind::conv : LayerKind::linear;
-}
-
-LayerSpec start_spec(const Node& node, LayerWeights weights) {
-  if (kind_of(node) == LayerKind::linear) {
-    return {.kind = LayerKind::linear, .weights = std::move(weights), .needs_matrix = node.is("Gemm")};
-  }
-  Attributes attributes(node);
-  return convolution_spec(attributes, kind_of(node), std::move(weights));
-}
-
-// `last` is the last node that the layer stands for, and `named` the one whose name it takes.
-void place_layer(Editor& editor, const Node& named, const Node& last, const LayerSpec& spec,
-                 std::vector<std::string> inputs) {
-  Node layer = layer_node(spec, std::move(inputs), last.outputs[0]);
-  layer.name = named.name.empty() ? named.outputs[0] : named.name;
-  if (spec.kind == LayerKind::linear) {
-    editor.replace(last, std::move(layer));
-  } else {
-    replace_channels_last(editor, last, std::move(layer), rank_of(spec.weights.values.shape()));
-  }
 }
 
 // Reads the codes behind a dequantized input, if the weights are codes too.
@@ -222,23 +197,31 @@ void lower_integer_form(Editor& editor, const Node& node, const KnownTypes& type
   place_layer(editor, node, last != nullptr ? *last : node, spec, std::move(inputs));
 }
 
-// bitwright.Linear and bitwright.Conv: see docs/file-format.md.
-void lower_call(Editor& editor, const Node& node) {
-  const std::optional<Constant> codes = constant_input(editor, node, 1);
-  const std::optional<Constant> scales = constant_input(editor, node, 2);
-  if (!codes || !scales || codes->dtype() != DType::u8 || !constant_input(editor, node, 3) ||
-      !constant_input(editor, node, 4)) {
-    fail("its uint8 weights, scales, zero points and bias must be constants");
-  }
-  LayerSpec spec = start_spec(node, {*codes, 0, scales, constant_input(editor, node, 3)});
-  spec.bias = constant_input(editor, node, 4);
-  const std::string activations = Attributes(node).choice("activations", {"f32", "uint8", "int8"});
-  if (activations != "f32") spec.input_mode = LayerInputMode::measured;
-  if (activations == "int8") spec.input_rule = ScaleRule::symmetric;
-  place_layer(editor, node, node, spec, {node.inputs[0]});
+}  // namespace
+
+std::optional<Constant> constant_input(const Editor& editor, const Node& node, std::size_t i) {
+  const Constant* const constant = node.has_input(i) ? editor.constant(node.inputs[i]) : nullptr;
+  return constant != nullptr ? std::optional(*constant) : std::nullopt;
 }
 
-}  // namespace
+LayerSpec start_spec(const Node& node, LayerWeights weights) {
+  if (kind_of(node) == LayerKind::linear) {
+    return {.kind = LayerKind::linear, .weights = std::move(weights), .needs_matrix = node.is("Gemm")};
+  }
+  Attributes attributes(node);
+  return convolution_spec(attributes, kind_of(node), std::move(weights));
+}
+
+void place_layer(Editor& editor, const Node& named, const Node& last, const LayerSpec& spec,
+                 std::vector<std::string> inputs) {
+  Node layer = layer_node(spec, std::move(inputs), last.outputs[0]);
+  layer.name = named.name.empty() ? named.outputs[0] : named.name;
+  if (spec.kind == LayerKind::linear) {
+    editor.replace(last, std::move(layer));
+  } else {
+    replace_channels_last(editor, last, std::move(layer), rank_of(spec.weights.values.shape()));
+  }
+}
 
 void make_layers(Editor& editor, const KnownTypes& types) {
   editor.for_each_node([&](const Node& node) {

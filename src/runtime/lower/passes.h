@@ -29,6 +29,8 @@ void hoist_quantizing(Editor& editor);
 /// it.
 void fuse_epilogues(Editor& editor);
 
+std::optional<Constant> constant_input(const Editor& editor, const Node& node, std::size_t i);
+
 /// The scaling of a QuantizeLinear or DequantizeLinear, if it is one constant, with uint8 codes.
 std::optional<Scaling> unsigned_scaling(const Editor& editor, const Node& node);
 
@@ -37,6 +39,11 @@ std::string shift_to_unsigned(Editor& editor, const std::string& codes);
 
 /// A node for a layer. Its spec is its one attribute.
 Node layer_node(LayerSpec spec, std::vector<std::string> inputs, std::string output);
+/// The spec of a product's or a convolution's node, with nothing fused yet.
+LayerSpec start_spec(const Node& node, LayerWeights weights);
+/// `last` is the last node that the layer stands for, and `named` the one whose name it takes.
+void place_layer(Editor& editor, const Node& named, const Node& last, const LayerSpec& spec,
+                 std::vector<std::string> inputs);
 /// Null if the node is not a layer.
 const LayerSpec* layer_spec(const Node& node);
 
