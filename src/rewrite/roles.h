@@ -11,4 +11,11 @@ inline const std::vector<std::string> kRoleNames = {"self_attn_qkv", "self_attn_
                                                     "cross_attn_kv", "cross_attn_out", "ffn_ff1",
                                                     "ffn_ff2",       "self_attention", "cross_attention"};
 
+/// By the name of a node's first result. A linear layer's role is under its product. An attention's is under
+/// its Softmax and both of its products, whether or not it can be fused.
+using Roles = std::unordered_map<std::string, std::string>;
+
+/// For the editor's own graph, float or quantized. It changes nothing, and reads no large weight.
+Roles find_roles(Editor& editor, const KnownTypes& types);
+
 }  // namespace bitwright
