@@ -23,6 +23,18 @@ void print_operators(const std::map<std::string, std::int64_t>& operators) {
   table.print();
 }
 
+void print_roles(const std::vector<LayerRole>& layers) {
+  fmt::print("\nRoles:\n");
+  Table table("lll");
+  for (const LayerRole& layer : layers) {
+    table.add({layer.name, layer.role,
+               !layer.fused   ? ""
+               : *layer.fused ? "fused"
+                              : "unfused: " + layer.reason});
+  }
+  table.print();
+}
+
 void print_layers(const std::string& plan, const std::vector<LayerPlan>& layers) {
   fmt::print("\nWith the plan {}:\n", plan);
   Table table("lllllll");
@@ -41,6 +53,7 @@ void print_summary(const ModelSummary& summary, const Arguments& arguments) {
   print_values("Inputs", summary.inputs);
   print_values("Outputs", summary.outputs);
   print_operators(summary.operators);
+  if (!summary.roles.empty()) print_roles(summary.roles);
   if (!summary.saved_plan.empty()) fmt::print("\nWritten with this plan:\n\n{}\n", summary.saved_plan);
   if (!summary.layers.empty()) print_layers(arguments.plan, summary.layers);
   if (!summary.unsupported.empty()) fmt::print("\nNot supported:\n");
@@ -62,6 +75,7 @@ void inspect_command(const Arguments& arguments) {
                 {"operators", Json::object({summary.operators.begin(), summary.operators.end()})},
                 {"unsupported", summary.unsupported},
                 {"saved_plan", summary.saved_plan},
+                {"roles", summary.roles},
                 {"layers", summary.layers},
                 {"warnings", summary.warnings}})
       .print();

@@ -53,6 +53,12 @@ Json::Json(const LayerPlan& layer)
                    {"weight_count", layer.weight_count},
                    {"reason", layer.reason}})) {}
 
+Json::Json(const LayerRole& layer)
+    : Json(
+          object({{"name", layer.name}, {"role", layer.role}, {"fused", Json()}, {"reason", layer.reason}})) {
+  if (layer.fused) (*value_)["fused"] = *layer.fused;
+}
+
 Json::Json(const Dimension& axis)
     : Json(axis.size || axis.name.empty() ? Json(axis.size) : Json(axis.name)) {}
 

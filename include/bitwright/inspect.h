@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,6 +11,14 @@
 #include "bitwright/tensor.h"
 
 namespace bitwright {
+
+/// A linear layer or an attention of a transformer.
+struct LayerRole {
+  std::string name;
+  std::string role;           ///< as a plan names it, such as "ffn_ff2"
+  std::optional<bool> fused;  ///< for an attention: whether it runs as one step
+  std::string reason;         ///< why it does not
+};
 
 struct ModelSummary {
   std::string producer;
@@ -21,7 +30,8 @@ struct ModelSummary {
   std::map<std::string, std::int64_t> operators;  ///< how often the file uses each
   std::vector<std::string> unsupported;           ///< one message for each thing that we cannot run
   std::string saved_plan;                         ///< the TOML of the plan that wrote the file, if one did
-  std::vector<LayerPlan> layers;                  ///< what the plan given to `inspect` would do
+  std::vector<LayerRole> roles;
+  std::vector<LayerPlan> layers;  ///< what the plan given to `inspect` would do
   std::vector<std::string> warnings;
 };
 

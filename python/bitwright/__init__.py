@@ -4,7 +4,7 @@ from . import _core
 from ._core import Error, instruction_set
 from ._data import ImageOptions
 from ._jobs import compare, formats, inspect, plans, quantize
-from ._results import Accuracy, Comparison, FormatInfo, LayerPlan, ModelSummary, PlanInfo, Report
+from ._results import Accuracy, Comparison, FormatInfo, LayerPlan, LayerRole, ModelSummary, PlanInfo, Report
 from ._session import Session, ValueInfo
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "FormatInfo",
     "ImageOptions",
     "LayerPlan",
+    "LayerRole",
     "ModelSummary",
     "PlanInfo",
     "Report",

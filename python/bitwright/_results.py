@@ -74,6 +74,18 @@ class Comparison:
 
 
 @dataclass(frozen=True)
+class LayerRole:
+    """A linear layer or an attention of a transformer."""
+
+    name: str
+    role: str
+    fused: bool | None
+    """For an attention: whether it runs as one step."""
+    reason: str
+    """Why it does not."""
+
+
+@dataclass(frozen=True)
 class ModelSummary:
     producer: str
     opset: int
@@ -86,6 +98,7 @@ class ModelSummary:
     """One message for each thing that cannot be run."""
     saved_plan: str
     """The TOML of the plan that wrote the file, if one did."""
+    roles: list[LayerRole]
     layers: list[LayerPlan]
     """What the plan given to `inspect` would do."""
     warnings: list[str]
@@ -106,7 +119,9 @@ class FormatInfo:
     description: str
 
 
-Record = TypeVar("Record", Accuracy, LayerPlan, Report, Comparison, ModelSummary, PlanInfo, FormatInfo)
+Record = TypeVar(
+    "Record", Accuracy, LayerPlan, LayerRole, Report, Comparison, ModelSummary, PlanInfo, FormatInfo
+)
 
 
 def copy_record(kind: type[Record], native: object) -> Record:
@@ -122,6 +137,8 @@ def _copy_field(value: object) -> Any:
             return copy_record(Accuracy, value)
         case _core.LayerPlan():
             return copy_record(LayerPlan, value)
+        case _core.LayerRole():
+            return copy_record(LayerRole, value)
         case _core.ValueInfo():
             return describe(value)
     return value

@@ -74,6 +74,11 @@ void bind_reports(nb::module_& module) {
 }
 
 void bind_descriptions(nb::module_& module) {
+  nb::class_<LayerRole>(module, "LayerRole")
+      .def_ro("name", &LayerRole::name)
+      .def_ro("role", &LayerRole::role)
+      .def_ro("fused", &LayerRole::fused)
+      .def_ro("reason", &LayerRole::reason);
   nb::class_<ModelSummary>(module, "ModelSummary")
       .def_ro("producer", &ModelSummary::producer)
       .def_ro("opset", &ModelSummary::opset)
@@ -84,6 +89,7 @@ void bind_descriptions(nb::module_& module) {
       .def_ro("operators", &ModelSummary::operators)
       .def_ro("unsupported", &ModelSummary::unsupported)
       .def_ro("saved_plan", &ModelSummary::saved_plan)
+      .def_ro("roles", &ModelSummary::roles)
       .def_ro("layers", &ModelSummary::layers)
       .def_ro("warnings", &ModelSummary::warnings);
   nb::class_<PlanInfo>(module, "PlanInfo")

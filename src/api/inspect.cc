@@ -5,6 +5,7 @@
 #include "base/dtype.h"
 #include "io/onnx.h"
 #include "quantize/export.h"
+#include "quantize/layer_roles.h"
 #include "rewrite/import.h"
 #include "rewrite/simplify.h"
 #include "runtime/load.h"
@@ -49,12 +50,14 @@ ModelSummary inspect(const std::filesystem::path& model, const std::string& plan
     ModelSummary summary = summarize(loaded);
     import_model(loaded);
     summary.unsupported = find_unsupported(loaded);
-    if (!rules) return summary;
     if (!summary.unsupported.empty()) {
-      summary.warnings.emplace_back("the plan was not applied, as the model has unsupported parts");
+      if (rules)
+        summary.warnings.emplace_back("the plan was not applied, as the model has unsupported parts");
       return summary;
     }
     simplify(loaded.graph);
+    summary.roles = describe_roles(loaded.graph);
+    if (!rules) return summary;
     Annotations annotations = annotate(loaded.graph, *rules, true);
     summary.layers = annotations.describe();
     summary.warnings = std::move(annotations.warnings);

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/dtype.h"
+#include "rewrite/roles.h"
 
 namespace bitwright {
 namespace {
@@ -83,7 +84,7 @@ class Annotator {
       for (const auto& [name, constant] : each.constants) {
         if (counted.insert(constant.identity()).second) model_weights_ += constant.size();
       }
-      editors_.emplace_back(graphs_.emplace_back(each), names_);
+      roles_.merge(find_roles(editors_.emplace_back(graphs_.emplace_back(each), names_), types_));
     });
   }
 
@@ -129,6 +130,7 @@ class Annotator {
         std::optional<Layer> layer = pattern.find({editor, types_, calibrated_}, node);
         if (!layer || layer->output.empty()) return;
         name_layer(editor, *layer);
+        if (const auto role = roles_.find(layer->nodes[0]); role != roles_.end()) layer->role = role->second;
         visit(*layer);
       });
     }
@@ -187,6 +189,7 @@ class Annotator {
   }
 
   KnownTypes types_;
+  Roles roles_;
   NameSource names_;
   std::deque<Graph> graphs_;
   std::deque<Editor> editors_;
