@@ -22,6 +22,18 @@ std::span<const float> group(const Tensor& values, std::size_t index, std::size_
   return values.values<float>().subspan(index * length, length);
 }
 
+float symmetric_scale(const Format& format, float low, float high, float least) {
+  const auto half = static_cast<float>(1 << (format.element.bits - 1));
+  const float peak = std::max(-low, high);
+  if (format.scale_fit == ScaleFit::torchao) return std::max(peak / (half - 0.5F), least);
+  if (format.scale_fit == ScaleFit::signed_peak)
+    return std::max(peak / half, least) * (high > -low ? -1.0F : 1.0F);
+  const float scale = std::max(peak / (half - 1), least);
+  if (format.scale_type != ScaleType::power_of_two) return scale;
+  const float below = std::ldexp(1.0F, std::ilogb(scale));
+  return below == scale ? scale : std::min(2 * below, 0x1p127F);
+}
+
 }  // namespace
 
 CodeRange code_range(DType element) {
@@ -32,9 +44,17 @@ CodeRange code_range(DType element) {
 }
 
 CodeRange code_range(const Format& format) {
-  CodeRange codes = code_range(format.element);
-  if (format.scale_rule == ScaleRule::symmetric) ++codes.lowest;
-  return codes;
+  const Element& element = format.element;
+  if (!element.is_integer()) fail("{} is not a type for quantized codes", element.name());
+  const std::int32_t lowest = element.kind == Element::Kind::signed_integer ? -(1 << (element.bits - 1)) : 0;
+  const bool skips_lowest = format.scale_rule == ScaleRule::symmetric &&
+                            format.scale_fit != ScaleFit::torchao &&
+                            format.scale_fit != ScaleFit::signed_peak;
+  return {lowest + (skips_lowest ? 1 : 0), lowest + (1 << element.bits) - 1};
+}
+
+std::int32_t middle_code(const Element& element) {
+  return element.kind == Element::Kind::unsigned_integer ? 1 << (element.bits - 1) : 0;
 }
 
 Range range_of(std::span<const float> values) {
@@ -47,17 +67,16 @@ Range range_of(std::span<const float> values) {
 }
 
 Scaling choose_scaling(const Format& format, Range range) {
-  const CodeRange codes = code_range(format);
-  const std::int32_t middle = (codes.lowest + codes.highest) / 2;
+  const std::int32_t middle = middle_code(format.element);
   if (!std::isfinite(range.low) || !std::isfinite(range.high)) return {kNan, middle};
   const float low = std::min(range.low, 0.0F);
   const float high = std::max(range.high, 0.0F);
-  constexpr float kLeastScale = std::numeric_limits<float>::min();
-  if (format.scale_rule == ScaleRule::symmetric) {
-    return {std::max(std::max(-low, high) / static_cast<float>(codes.highest - middle), kLeastScale), middle};
-  }
+  const float least = std::max(format.min_scale, std::numeric_limits<float>::min());
+  if (format.scale_rule == ScaleRule::symmetric) return {symmetric_scale(format, low, high, least), middle};
+  const CodeRange codes = code_range(format);
   const auto steps = static_cast<float>(codes.highest - codes.lowest);
-  const float scale = std::max(high / steps - low / steps, kLeastScale);  // high - low could overflow
+  const bool subtracts_first = format.scale_fit == ScaleFit::torchao && std::isfinite(high - low);
+  const float scale = std::max(subtracts_first ? (high - low) / steps : high / steps - low / steps, least);
   const auto offset = static_cast<std::int32_t>(round_small(-low / scale));
   return {scale, std::min(codes.lowest + offset, codes.highest)};
 }

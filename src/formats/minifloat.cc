@@ -97,6 +97,8 @@ float decode_minifloat(const Minifloat& type, std::uint32_t code) {
   return sign * std::ldexp(static_cast<float>(steps), exponent - type.bias - type.mantissa_bits);
 }
 
+float largest_finite(const Minifloat& type) { return decode_minifloat(type, largest_finite_code(type)); }
+
 void encode_float16(const float* values, std::uint16_t* codes, Index n) {
   constexpr std::uint32_t kRebias = (127 - 15) << 23;
   for (Index i = 0; i < n; ++i) {

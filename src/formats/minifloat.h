@@ -22,14 +22,20 @@ struct Minifloat {
   int mantissa_bits;
   int bias;
   SpecialValues specials;
+
+  bool operator==(const Minifloat&) const = default;
 };
 
+inline constexpr Minifloat kFloat32{8, 23, 127, SpecialValues::ieee};
+inline constexpr Minifloat kTensorFloat32{8, 10, 127, SpecialValues::ieee};
 inline constexpr Minifloat kFloat16{5, 10, 15, SpecialValues::ieee};
 inline constexpr Minifloat kBfloat16{8, 7, 127, SpecialValues::ieee};
 inline constexpr Minifloat kE5m2{5, 2, 15, SpecialValues::ieee};
 inline constexpr Minifloat kE5m2Fnuz{5, 2, 16, SpecialValues::nan_at_minus_zero};
 inline constexpr Minifloat kE4m3{4, 3, 7, SpecialValues::nan_at_top};
 inline constexpr Minifloat kE4m3Fnuz{4, 3, 8, SpecialValues::nan_at_minus_zero};
+inline constexpr Minifloat kE3m2{3, 2, 3, SpecialValues::none};
+inline constexpr Minifloat kE2m3{2, 3, 1, SpecialValues::none};
 inline constexpr Minifloat kE2m1{2, 1, 1, SpecialValues::none};
 
 /// The record for an element type, or null if it has none. float8_e8m0 has none: it has no sign and no zero.
@@ -40,6 +46,7 @@ const Minifloat* minifloat_of(DType dtype);
 /// NaN to a zero.
 std::uint32_t encode_minifloat(const Minifloat& type, double value, bool saturate);
 float decode_minifloat(const Minifloat& type, std::uint32_t code);
+float largest_finite(const Minifloat& type);
 
 /// These do not saturate.
 void encode_float16(const float* values, std::uint16_t* codes, Index n);
