@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/dtype.h"
 #include "io/onnx.h"
 #include "quantize/export.h"
 #include "quantize/layer_roles.h"
@@ -78,8 +77,8 @@ PlanInfo plan(const std::string& name) {
 
 std::vector<FormatInfo> formats() {
   std::vector<FormatInfo> all;
-  for (const Format& format : named_formats()) {
-    all.push_back({format.name, static_cast<double>(dtype_bits(format.element)), format.description});
+  for (const NamedFormat& format : named_formats()) {
+    all.push_back({format.name, bits_per_value(format), format.description});
   }
   return all;
 }

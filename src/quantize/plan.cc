@@ -101,8 +101,9 @@ class Source {
   }
 
   /// What `make` builds from a table. A lone value stands for a table that has it under `main_key`.
-  template <class T>
-  T from_table(const toml::node& setting, const std::string& main_key, T (*make)(const Options&)) const {
+  template <class Make>
+  std::invoke_result_t<Make, Options> from_table(const toml::node& setting, const std::string& main_key,
+                                                 Make make) const {
     Options options;
     if (const toml::table* const table = setting.as_table()) {
       for (const auto& [key, value] : *table) options.emplace(key.str(), option(value, key.str()));
@@ -185,25 +186,8 @@ class RuleReader {
   Format format(std::string_view key, Grouping usual) const {
     const toml::node* const setting = table_.get(key);
     if (setting == nullptr) return find_format("f32");
-    std::vector<std::string> names;
-    for (const Format& each : named_formats()) names.push_back(each.name);
-    if (key == "bias") names.emplace_back("int32");
-    const toml::node& name = *source_.name_in(setting, {"format", "per", "symmetric"});
-    Format result = named_formats()[source_.choice(name, "format", names)];
-    if (!result.is_scaled() && setting->is_table() && setting->as_table()->size() > 1) {
-      source_.refuse(*setting,
-                     text(R"({} has no scales, so "per" and "symmetric" do not apply)", result.name));
-    }
-    result.per = usual;
-    if (const toml::node* const per = field(setting, "per")) {
-      result.per =
-          source_.choice(*per, "grouping", {"tensor", "row"}) == 0 ? Grouping::tensor : Grouping::row;
-    }
-    if (const toml::node* const symmetric = field(setting, "symmetric")) {
-      if (!symmetric->is_boolean()) source_.refuse(*symmetric, "\"symmetric\" must be true or false");
-      result.scale_rule = symmetric->value_or(false) ? ScaleRule::symmetric : ScaleRule::affine;
-    }
-    return result;
+    return source_.from_table(*setting, "format",
+                              [&](const Options& options) { return make_format(options, usual); });
   }
 
   void read_observer() {

@@ -6,6 +6,7 @@
 #include <limits>
 #include <numbers>
 
+#include "formats/encode.h"
 #include "support.h"
 
 namespace bitwright {

@@ -1,6 +1,7 @@
 // The left operand of a GEMM, and bringing a block of its rows into the form that a kernel reads.
 #pragma once
 
+#include "formats/encode.h"
 #include "kernels/conv/window.h"
 #include "kernels/gemm/epilogue.h"
 #include "kernels/gemm/kernel.h"

@@ -13,7 +13,7 @@
 #include <cstring>
 #include <limits>
 
-#include "formats/encode.h"
+#include "formats/scaling.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace bitwright::HWY_NAMESPACE {
@@ -168,8 +168,8 @@ HWY_INLINE Floats clamp_to_number(Floats x, Floats low, Floats high) {
 /// Adding this to a float below 2^22 rounds it to even, and leaves the integer in the low bits of the sum.
 inline constexpr float kRoundingShift = 0x1.8p23F;
 
-/// `encode` of formats/encode.h, for codes from 0 to 255. Clamping the values to `bounds` first costs nothing
-/// more.
+/// `encode` of formats/scaling.h, for codes from 0 to 255. Clamping the values to `bounds` first costs
+/// nothing more.
 class Encoder {
  public:
   HWY_INLINE explicit Encoder(Scaling scaling, Range bounds = {-kInfinity, kInfinity})

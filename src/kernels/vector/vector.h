@@ -4,7 +4,7 @@
 
 #include "base/cpu.h"
 #include "base/shape.h"
-#include "formats/encode.h"
+#include "formats/scaling.h"
 
 namespace bitwright {
 
@@ -53,10 +53,10 @@ struct VectorKernels {
   Moments (*normalize)(const float* x, const float* gamma, const float* beta, float epsilon, bool centred,
                        float* y, Index n);
 
-  /// Equal to `range_of` in formats/encode.h.
+  /// Equal to `range_of` in formats/scaling.h.
   Range (*range)(const float* x, Index n);
 
-  /// Equal to `encode` in formats/encode.h, for codes from 0 to 255.
+  /// Equal to `encode` in formats/scaling.h, for codes from 0 to 255.
   void (*quantize)(const float* x, Scaling scaling, std::uint8_t* codes, Index n);
 
   /// y[column * y_stride + row] = x[row * x_stride + column]. It moves bits, so any 32-bit type may use it.
