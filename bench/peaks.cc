@@ -57,6 +57,9 @@ std::vector<Contender> instruction_peaks() {
          BITWRIGHT_PEAK_LOOP("vpmaddubsw %%zmm12, %%zmm13, %%zmm15\nvpmaddwd %%zmm14, %%zmm15, %%zmm15\n"
                              "vpaddd %%zmm15, %%zmm\\n, %%zmm\\n")});
   }
+  if (active_isa() >= Isa::avx512_bf16) {
+    peaks.push_back({"bf16", operations(32), BITWRIGHT_PEAK_LOOP("vdpbf16ps %%zmm12, %%zmm13, %%zmm\\n")});
+  }
   if (active_isa() >= Isa::avx512_vnni) {
     peaks.push_back({"int8", operations(64), BITWRIGHT_PEAK_LOOP("vpdpbusd %%zmm12, %%zmm13, %%zmm\\n")});
   }
@@ -115,17 +118,18 @@ void report(int threads) {
 
   // Where we have no loop of instructions for a CPU, its best kernel stands in.
   double fp32 = 0;
+  double bf16 = 0;  // stays 0 without a bf16 unit
   double int8 = 0;
   for (const Contender* contender : all) {
-    double& peak = contender->name.ends_with("32") ? fp32 : int8;
+    double& peak = contender->name.ends_with("32") ? fp32 : contender->name.ends_with("bf16") ? bf16 : int8;
     peak = std::max(peak, contender->best);
   }
   std::vector<std::string> rates;
   rates.reserve(kernels.size());
   for (const Contender& kernel : kernels) rates.push_back(text(R"("{}": {:.1f})", kernel.name, kernel.best));
-  std::puts(
-      text(R"({{"fp32_gops": {:.1f}, "int8_gops": {:.1f}, "kernels": {{{}}}}})", fp32, int8, join(rates))
-          .c_str());
+  std::puts(text(R"({{"fp32_gops": {:.1f}, "bf16_gops": {:.1f}, "int8_gops": {:.1f}, "kernels": {{{}}}}})",
+                 fp32, bf16, int8, join(rates))
+                .c_str());
 }
 
 }  // namespace

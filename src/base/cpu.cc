@@ -14,7 +14,8 @@
 namespace bitwright {
 namespace {
 
-constexpr std::array<std::string_view, 4> kIsaNames = {"portable", "avx2", "avx512", "avx512-vnni"};
+constexpr std::array<std::string_view, 5> kIsaNames = {"portable", "avx2", "avx512", "avx512-vnni",
+                                                       "avx512-bf16"};
 
 Isa detect_isa() {
 #ifdef __x86_64__
@@ -26,7 +27,8 @@ Isa detect_isa() {
       !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
     return Isa::avx2;
   }
-  return __builtin_cpu_supports("avx512vnni") ? Isa::avx512_vnni : Isa::avx512;
+  if (!__builtin_cpu_supports("avx512vnni")) return Isa::avx512;
+  return __builtin_cpu_supports("avx512bf16") ? Isa::avx512_bf16 : Isa::avx512_vnni;
 #else
   return Isa::portable;
 #endif

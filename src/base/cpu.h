@@ -9,7 +9,7 @@
 namespace bitwright {
 
 /// Each level includes those before it. `avx512` is F, BW, DQ and VL; `avx2` includes FMA and F16C.
-enum class Isa : std::uint8_t { portable, avx2, avx512, avx512_vnni };
+enum class Isa : std::uint8_t { portable, avx2, avx512, avx512_vnni, avx512_bf16 };
 
 std::string_view isa_name(Isa isa);
 

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "formats/encode.h"
+#include "kernels/encode/encode.h"
+#include "kernels/gemm/convert.h"
 #include "ops/operands.h"
 #include "ops/strided.h"
 
@@ -12,13 +15,13 @@ namespace {
 // Quantizes whole images before a convolution, which reads each value once for every tap.
 class ImageQuantizer {
  public:
-  ImageQuantizer(Index images, Index image_size, int threads, ScratchLayout& layout)
+  ImageQuantizer(DType codes, Index images, Index image_size, int threads, ScratchLayout& layout)
       : images_(images),
         image_size_(image_size),
         pieces_(std::clamp<Index>(image_size / kGrain, 1, threads)),
         ranges_(layout.add<Range>(images * pieces_)),
         scalings_(layout.add<Scaling>(images)),
-        codes_(layout.add<std::uint8_t>(images * image_size)) {}
+        codes_(layout.add<std::byte>(static_cast<Index>(byte_size(codes, images * image_size)))) {}
 
   void run(const Call& call, const Format& format, LeftOperand& left) const {
     const VectorKernels& vector = vector_kernels();
@@ -32,11 +35,19 @@ class ImageQuantizer {
       scalings_.in(call)[image] = choose_scaling(format, vector.range(&ranges->low, 2 * pieces_));
     }
     call.pool.run(images_ * pieces_, [&](Index piece, int) {
-      vector.quantize(x + start(piece), scalings_.in(call)[piece / pieces_], codes_.in(call) + start(piece),
-                      start(piece + 1) - start(piece));
+      const Scaling scaling = scalings_.in(call)[piece / pieces_];
+      const Index first = start(piece);
+      const Index count = start(piece + 1) - first;
+      if (format.element == DType::i16) {
+        convert_kernels(active_isa())
+            .quantize_words(x + first, scaling, code_range(format).lowest,
+                            reinterpret_cast<std::int16_t*>(codes_.in(call)) + first, count);
+      } else {
+        vector.quantize(x + first, scaling, reinterpret_cast<std::uint8_t*>(codes_.in(call)) + first, count);
+      }
     });
-    left.data = reinterpret_cast<const std::byte*>(codes_.in(call));
-    left.dtype = DType::u8;
+    left.data = codes_.in(call);
+    left.dtype = format.element;
     left.scalings = scalings_.in(call);
   }
 
@@ -50,10 +61,10 @@ class ImageQuantizer {
   Index pieces_;  // of each image
   ScratchLayout::Part<Range> ranges_;
   ScratchLayout::Part<Scaling> scalings_;
-  ScratchLayout::Part<std::uint8_t> codes_;
+  ScratchLayout::Part<std::byte> codes_;
 };
 
-// A tensor that is broadcast to a larger shape in scratch memory, for the rare residual that needs it.
+// A tensor that is broadcast to a larger shape in scratch memory, for the rare operand that needs it.
 class Expansion {
  public:
   Expansion(const TensorType& from, const Shape& to, ScratchLayout& layout)
@@ -79,23 +90,35 @@ struct LayerStep {
   Index rows;         // of the output
   std::optional<ImageQuantizer> image_quantizer;
   std::optional<Expansion> residual_expansion;
-  // Where the residual is the larger operand, the product is made first, and expanded in its turn.
+  std::optional<Expansion> factor_expansion;
+  // Where the residual or the factor is the larger operand, the product is made first, and expanded in its
+  // turn.
   std::optional<Expansion> product_expansion;
   ScratchLayout::Part<std::byte> product;
+  Index product_columns = 0;
 };
+
+// How many neighbouring rows of `output` share each row of `operand`, which broadcasts to it. 0 if it is not
+// that simple.
+Index rows_sharing(const Shape& operand, const Shape& output) {
+  if (operand.empty() || operand.back() != output.back()) return 0;
+  const Index missing = rank_of(output) - rank_of(operand);
+  Index axis = rank_of(output) - 1;
+  while (axis > 0 && (axis <= missing || operand[axis - 1 - missing] == 1)) --axis;
+  const bool is_whole = element_count(operand) == element_count(output, 0, axis) * output.back();
+  return is_whole ? element_count(output, axis, rank_of(output) - 1) : 0;
+}
 
 class Layer final : public Op {
  public:
   explicit Layer(const LayerSpec& spec)
       : spec_(spec),
         shape_(spec.shape()),
-        input_format_{.element = DType::u8, .scale_rule = spec.input_rule},
-        filters_(pack_layer_weights(
-            spec.kind, spec.weights, shape_,
-            spec.input_mode == LayerInputMode::floats ? LeftType::floats : LeftType::codes)) {
+        filters_(pack_layer_weights(spec.kind, spec.weights, shape_, spec.left_type())) {
     if (!spec.bias) return;
     bias_ = spec.bias->load();
-    if (bias_.dtype() != DType::f32 || bias_.size() != shape_.outputs) {
+    const bool joins_sums = bias_.dtype() == DType::i32 && is_coded(spec.left_type());
+    if ((bias_.dtype() != DType::f32 && !joins_sums) || bias_.size() != shape_.outputs) {
       fail("the bias must be float32[{}], found {}", shape_.outputs, to_string(type_of(bias_)));
     }
   }
@@ -108,10 +131,10 @@ class Layer final : public Op {
     step.plan_scratch = layout.add<std::byte>(static_cast<Index>(step.plan.scratch_bytes));
     step.left = {.dtype = in.dtype(kLayerValues), .stride = shape_.inputs, .scalings = &spec_.input_scaling};
     if (spec_.input_mode == LayerInputMode::measured && spec_.kind == LayerKind::linear) {
-      step.left.row_format = &input_format_;
+      step.left.row_format = &spec_.input_format;
     } else if (spec_.input_mode == LayerInputMode::measured) {
-      step.image_quantizer.emplace(geometry.images, geometry.window.input_pixels() * shape_.inputs,
-                                   in.threads(), layout);
+      step.image_quantizer.emplace(spec_.input_format.element, geometry.images,
+                                   geometry.window.input_pixels() * shape_.inputs, in.threads(), layout);
       step.left.rows_per_scaling = geometry.window.output_pixels();
     }
     const Shape output = prepare_epilogue(in, geometry.output, step, layout);
@@ -124,7 +147,8 @@ class Layer final : public Op {
     const bool takes_codes = spec_.input_mode == LayerInputMode::given ||
                              (spec_.input_mode == LayerInputMode::fixed &&
                               (spec_.kind != LayerKind::linear || in.dtype(kLayerValues) != DType::f32));
-    in.require_dtype(kLayerValues, takes_codes ? DType::u8 : DType::f32);
+    in.require_dtype(kLayerValues, takes_codes ? DType{spec_.input_format.element} : DType::f32);
+    in.require_dtype(kLayerFactor, DType::f32);
     in.require_dtype(kLayerResidual, spec_.residual_scaling ? DType::u8 : DType::f32);
     in.require_dtype(kLayerZeroPoint, DType::u8);
     in.require_dtype(kLayerScale, DType::f32);
@@ -135,16 +159,36 @@ class Layer final : public Op {
   // Returns the output's shape.
   Shape prepare_epilogue(const Inputs& in, const Shape& product, LayerStep& step,
                          ScratchLayout& layout) const {
-    const Shape output =
-        in.has(kLayerResidual) ? broadcast_shapes(product, in.shape(kLayerResidual)) : product;
-    const Index columns = output.back();
+    Shape output = product;
+    for (const LayerInput i : {kLayerFactor, kLayerResidual}) {
+      if (in.has(i)) output = broadcast_shapes(output, in.shape(i));
+    }
     step.rows = element_count(output, 0, rank_of(output) - 1);
-    step.epilogue = {reinterpret_cast<const float*>(bias_.bytes()),
-                     spec_.rounding,
-                     {},
-                     spec_.activation,
-                     {nullptr, columns, spec_.output_dtype, spec_.output_scaling}};
-    if (!in.has(kLayerResidual)) return output;
+    step.epilogue = {.gating = spec_.gating,
+                     .rounding = spec_.rounding,
+                     .activation = spec_.activation,
+                     .output = {nullptr, output.back(), spec_.output_dtype, spec_.output_scaling}};
+    if (bias_.dtype() == DType::i32) step.epilogue.integer_bias = bias_.values<std::int32_t>().data();
+    if (bias_.dtype() == DType::f32) step.epilogue.bias = bias_.values<float>().data();
+    if (in.has(kLayerFactor)) prepare_factor(in, output, step, layout);
+    if (in.has(kLayerResidual)) prepare_residual(in, output, step, layout);
+    if (element_count(product) != element_count(output)) {
+      step.product = layout.add<std::byte>(static_cast<Index>(byte_size(DType::f32, element_count(product))));
+      step.product_expansion.emplace(TensorType{DType::f32, product}, output, layout);
+      step.product_columns = product.back();
+    }
+    return output;
+  }
+
+  static void prepare_factor(const Inputs& in, const Shape& output, LayerStep& step, ScratchLayout& layout) {
+    const Index sharing = rows_sharing(in.shape(kLayerFactor), output);
+    step.epilogue.factor.stride = output.back();
+    step.epilogue.rows_per_factor = std::max<Index>(sharing, 1);
+    if (sharing == 0) step.factor_expansion.emplace(in.type(kLayerFactor), output, layout);
+  }
+
+  void prepare_residual(const Inputs& in, const Shape& output, LayerStep& step, ScratchLayout& layout) const {
+    const Index columns = output.back();
     const TensorType residual = in.type(kLayerResidual);
     const bool is_one_row =
         in.count(kLayerResidual) == columns && !residual.shape.empty() && residual.shape.back() == columns;
@@ -153,11 +197,6 @@ class Layer final : public Op {
     if (!is_one_row && in.count(kLayerResidual) != element_count(output)) {
       step.residual_expansion.emplace(residual, output, layout);
     }
-    if (element_count(product) != element_count(output)) {
-      step.product = layout.add<std::byte>(static_cast<Index>(byte_size(DType::f32, element_count(product))));
-      step.product_expansion.emplace(TensorType{DType::f32, product}, output, layout);
-    }
-    return output;
   }
 
   void run(const LayerStep& step, const Call& call) const {
@@ -170,18 +209,31 @@ class Layer final : public Op {
       if (const auto* const scale = call.in<float>(kLayerScale)) given.scale = *scale;
       left.scalings = &given;
     }
-    if (step.image_quantizer) step.image_quantizer->run(call, input_format_, left);
+    if (step.image_quantizer) step.image_quantizer->run(call, spec_.input_format, left);
+    const auto round_token = [&](Index row, float* values) {
+      const float* const token = call.in<float>(kLayerValues) + row * shape_.inputs;
+      return round_row(spec_.input_format, token, values, shape_.inputs);
+    };
+    const MakeRow make_row = round_token;
+    if (spec_.input_mode == LayerInputMode::rounded) left.make_row = &make_row;
+    multiply(step, call, left);
+  }
 
+  static void multiply(const LayerStep& step, const Call& call, const LeftOperand& left) {
+    const auto operand = [&](LayerInput i, const std::optional<Expansion>& expansion) {
+      return expansion ? expansion->run(call, call.in(i)) : call.in(i);
+    };
     Epilogue epilogue = step.epilogue;
     epilogue.output.data = call.out();
-    epilogue.residual.data = call.in(kLayerResidual);
-    if (step.residual_expansion)
-      epilogue.residual.data = step.residual_expansion->run(call, epilogue.residual.data);
+    epilogue.factor.data = operand(kLayerFactor, step.factor_expansion);
+    epilogue.residual.data = operand(kLayerResidual, step.residual_expansion);
     if (!step.product_expansion) return step.plan.run(left, epilogue, call.pool, step.plan_scratch.in(call));
 
-    const Epilogue bias_only{.bias = std::exchange(epilogue.bias, nullptr),
-                             .output = {step.product.in(call), shape_.outputs}};
-    step.plan.run(left, bias_only, call.pool, step.plan_scratch.in(call));
+    const Epilogue first_stages{.integer_bias = std::exchange(epilogue.integer_bias, nullptr),
+                                .bias = std::exchange(epilogue.bias, nullptr),
+                                .gating = std::exchange(epilogue.gating, std::nullopt),
+                                .output = {step.product.in(call), step.product_columns}};
+    step.plan.run(left, first_stages, call.pool, step.plan_scratch.in(call));
     const Index columns = epilogue.output.stride;
     finish_kernel()(epilogue, {step.product_expansion->run(call, step.product.in(call)), columns, 0,
                                step.rows, 0, columns});
@@ -189,7 +241,6 @@ class Layer final : public Op {
 
   LayerSpec spec_;
   FilterShape shape_;
-  Format input_format_;
   std::unique_ptr<Filters> filters_;
   Tensor bias_;
 };
@@ -207,6 +258,20 @@ FilterShape LayerSpec::shape() const {
   return result;
 }
 
+LeftType LayerSpec::left_type() const {
+  switch (input_mode) {
+    case LayerInputMode::floats:
+      return LeftType::floats;
+    case LayerInputMode::bf16:
+      return LeftType::bf16;
+    case LayerInputMode::rounded:
+      if (kind != LayerKind::linear || input_format.hadamard) fail("this layer cannot round its own input");
+      return is_exact_in_bf16(input_format) ? LeftType::bf16 : LeftType::floats;
+    default:
+      return input_format.element == DType::i16 ? LeftType::words : LeftType::codes;
+  }
+}
+
 LayerGeometry::LayerGeometry(const LayerSpec& spec, const Shape& input) : output(input) {
   const FilterShape shape = spec.shape();
   const Shape& weights = spec.weights.values.shape();
@@ -218,7 +283,7 @@ LayerGeometry::LayerGeometry(const LayerSpec& spec, const Shape& input) : output
     fail("an input of shape {} does not fit weights of shape {}",
          to_string(is_linear ? input : permuted(input, to_channels_first(rank))), to_string(weights));
   }
-  output.back() = shape.outputs;
+  output.back() = spec.gating ? shape.outputs / 2 : shape.outputs;
   images = is_linear ? element_count(input, 0, rank - 1) : input[0];
   if (is_linear) return;
   const Shape sizes = sub_shape(input, 1, rank - 1);

@@ -2,6 +2,8 @@
 // Channels lie along the last axis of its input and its output.
 #pragma once
 
+#include "formats/arithmetic.h"
+#include "formats/format.h"
 #include "ops/layer_weights.h"
 #include "ops/window.h"
 
@@ -13,11 +15,15 @@ enum LayerInput : std::uint8_t {
   kLayerResidual,   ///< broadcast against the result, as Add would
   kLayerZeroPoint,  ///< of codes whose scaling is computed as the model runs
   kLayerScale,
+  kLayerFactor,  ///< multiplies the result before the residual is added, and broadcasts as that does
+  kLayerInputs,
 };
 
-/// How the input meets quantized weights.
+/// How the input meets the weights.
 enum class LayerInputMode : std::uint8_t {
   floats,    ///< the weights are decoded, if they are codes
+  bf16,      ///< the same, for floats that are known to be exact in bfloat16
+  rounded,   ///< floats, of which a linear layer rounds each token through `input_format`
   fixed,     ///< codes under `input_scaling`, or floats to quantize under it
   given,     ///< codes, with their zero point and scale as inputs
   measured,  ///< floats, of which each token or image is quantized under its own range
@@ -32,10 +38,13 @@ struct LayerSpec {
 
   LayerInputMode input_mode = LayerInputMode::floats;
   Scaling input_scaling = {};
-  ScaleRule input_rule = ScaleRule::affine;  ///< for a measured input
+  /// Any format for a rounded input. For a fixed or measured one, its codes: uint8 or int16.
+  Format input_format = find_format("uint8");
+  Arithmetic arithmetic = {};
 
   // The stages of kernels/gemm/epilogue.h, in their order.
-  std::optional<Constant> bias = {};
+  std::optional<Constant> bias = {};      ///< float32 or, if codes are multiplied, int32
+  std::optional<Activation> gating = {};  ///< for a linear layer, whose result then has half its outputs
   std::optional<Scaling> rounding = {};
   std::optional<Scaling> residual_scaling = {};  ///< if the residual is uint8
   Activation activation = {};
@@ -43,6 +52,7 @@ struct LayerSpec {
   Scaling output_scaling = {};
 
   FilterShape shape() const;
+  LeftType left_type() const;
 };
 
 /// The geometry of a convolution, and the shape of its result, for channels-last input.

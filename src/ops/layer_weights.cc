@@ -71,6 +71,17 @@ QuantizedWeights as_quantized(LayerKind kind, const LayerWeights& weights, const
   return result;
 }
 
+// Of float weights. Empty if they have none.
+std::vector<float> output_scales(const LayerWeights& weights, Index outputs) {
+  if (!weights.scales) return {};
+  const Tensor scales = weights.scales->load();
+  const std::span<const float> values = scales.values<float>();
+  if (scales.size() == outputs) return {values.begin(), values.end()};
+  if (scales.size() != 1)
+    fail("{} outputs cannot have scales of shape {}", outputs, to_string(scales.shape()));
+  return std::vector(outputs, values[0]);
+}
+
 }  // namespace
 
 FilterShape filter_shape(LayerKind kind, const Shape& weights, Index output_axis, Index groups) {
@@ -97,11 +108,16 @@ std::unique_ptr<Filters> pack_layer_weights(LayerKind kind, const LayerWeights& 
   if (weights.values.dtype() != DType::f32)
     return pack_filters(as_quantized(kind, weights, shape), shape, left);
   const Tensor values = weights.values.load();
-  if (kind == LayerKind::linear && weights.output_axis == 1) {
-    return pack_filters({values.values<float>().data(), 1, shape.outputs}, shape);
+  if (kind != LayerKind::linear) {
+    if (weights.scales) fail("a convolution's float weights cannot have scales");
+    const Tensor matrix = as_matrix(kind, values, 0, shape);
+    return pack_filters({matrix.values<float>().data(), shape.depth(), 1}, shape);
   }
-  const Tensor matrix = as_matrix(kind, values, 0, shape);
-  return pack_filters({matrix.values<float>().data(), shape.depth(), 1}, shape);
+  const float* const data = values.values<float>().data();
+  const std::vector<float> scales = output_scales(weights, shape.outputs);
+  return pack_linear_filters(weights.output_axis == 1 ? RightMatrix<float>{data, 1, shape.outputs}
+                                                      : RightMatrix<float>{data, shape.inputs, 1},
+                             scales.empty() ? nullptr : scales.data(), shape, left);
 }
 
 }  // namespace bitwright

@@ -15,6 +15,7 @@ struct LayerWeights {
   /// The axis of a linear layer's matrix that runs over its outputs.
   Index output_axis = 0;
   /// For codes: one scale, or one for each output, or with `block` a matrix laid out as the values are.
+  /// A linear layer's float32 values may have one, or one for each output, too.
   std::optional<Constant> scales = {};
   std::optional<Constant> zero_points = {};  ///< of the codes' type; one, or shaped as the scales
   Index block = 0;                           ///< how many values along the summed axis share a scale

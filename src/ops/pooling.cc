@@ -44,7 +44,7 @@ void max_pool(const Images& images, const Call& call) {
     cursor.for_each_tap([y, channels, input = call.in<T>(0)](Index source) {
       if (source == WindowCursor::kPadding) return;
       const T* const x = input + source * channels;
-      for (Index i = 0; i < channels; ++i) y[i] = (x[i] > y[i]) | is_nan(x[i]) ? x[i] : y[i];
+      for (Index i = 0; i < channels; ++i) y[i] = ((x[i] > y[i]) | is_nan(x[i])) ? x[i] : y[i];
     });
   });
 }

@@ -2,6 +2,7 @@
 
 #include "ops/attention.h"
 #include "ops/pooling.h"
+#include "ops/split_operand.h"
 #include "rewrite/fold_constants.h"
 #include "runtime/lower/passes.h"
 #include "runtime/program.h"
@@ -33,8 +34,9 @@ const LayerSpec* layer_spec(const Node& node) {
 std::vector<OpDef> fused_ops() {
   std::vector<OpDef> ops = channels_last_pooling_ops();
   ops.push_back({"Attention", make_attention, 3, kAnyNumber});
-  ops.push_back({"Conv", make_layer_op, 1, 4});
-  ops.push_back({"Linear", make_layer_op, 1, 4});
+  ops.push_back({"Conv", make_layer_op, 1, kLayerInputs});
+  ops.push_back({"Linear", make_layer_op, 1, kLayerInputs});
+  ops.push_back({"SplitOperand", make_split_operand});
   return ops;
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <set>
 #include <unordered_map>
 
 #include "ops/registry.h"
@@ -71,6 +72,14 @@ void mark_settled_steps(Program& program) {
   }
 }
 
+// Fused steps leave such steps behind, for the shapes of their results alone.
+bool shape_rule_skips_first_input(const Program::Step& step) {
+  static const std::set<std::string> ops = {
+      "Attention", "Expand", "Flatten", "Gather",  "Identity",  "LayerNormalization", "RMSNormalization",
+      "Reshape",   "Slice",  "Split",   "Squeeze", "Transpose", "Unsqueeze"};
+  return ops.contains(step.op_name);
+}
+
 // Walks backwards, so the first reader that it meets is a value's last.
 void mark_lifetimes(Program& program) {
   std::vector<bool> read_later(program.value_count, false);
@@ -82,7 +91,8 @@ void mark_lifetimes(Program& program) {
       if (!read_later[value]) step.releases.push_back(value);
     }
     if (step.reads_shape_only) continue;
-    for (const int value : step.inputs) {
+    const bool skips_first = !step.elements_needed && shape_rule_skips_first_input(step);
+    for (const int value : std::span(step.inputs).subspan(skips_first ? 1 : 0)) {
       if (value == Program::kOmitted || read_later[value]) continue;
       step.releases.push_back(value);
       read_later[value] = true;

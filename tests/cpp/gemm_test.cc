@@ -2,10 +2,12 @@
 
 #include <sys/mman.h>
 
+#include <bit>
 #include <cmath>
 #include <cstring>
 
 #include "base/memory.h"
+#include "formats/encode.h"
 #include "kernels/gemm/plain_dots.h"
 #include "support.h"
 
@@ -16,13 +18,16 @@ namespace {
 constexpr GemmKernel kStandIns[] = {
     Tiles<PlainDot<Lane::f32, 16, 6, 4>>::kernel("wide f32 stand-in", Isa::portable, Lane::f32),
     Tiles<PlainDot<Lane::u8i8x4, 16, 6, 4>>::kernel("wide int8 stand-in", Isa::portable, Lane::u8i8x4),
+    Tiles<PlainDot<Lane::bf16x2, 16, 6, 4>>::kernel("wide bf16 stand-in", Isa::portable, Lane::bf16x2),
 };
 
 std::vector<const GemmKernel*> kernels_for(LeftType left) {
   std::vector<const GemmKernel*> kernels = gemm_kernels();
   for (const GemmKernel& kernel : kStandIns) kernels.push_back(&kernel);
   std::erase_if(kernels, [&](const GemmKernel* kernel) {
-    return (kernel->lane == Lane::f32) != (left == LeftType::floats);
+    if (left == LeftType::floats) return kernel->lane != Lane::f32;
+    if (left == LeftType::words) return kernel->lane != Lane::i16x2;
+    return has_integer_sums(kernel->lane) != (left == LeftType::codes);
   });
   return kernels;
 }
@@ -147,6 +152,120 @@ TEST(Gemm, FloatProductsMatchDoublesAndIgnorePackingAndThreads) {
   }
 }
 
+std::vector<float> random_bf16(testing::Random& random, Index count) {
+  std::vector<float> values = random.normals(count);
+  for (float& value : values) value = std::bit_cast<float>(std::bit_cast<std::uint32_t>(value) & 0xffff0000U);
+  return values;
+}
+
+// Makes the rows of a matrix, whose scales count up from `first_scale`.
+auto rows_of(const std::vector<float>& matrix, Index depth, float first_scale) {
+  return [&matrix, depth, first_scale](Index row, float* values) {
+    std::copy_n(matrix.data() + row * depth, depth, values);
+    return first_scale + static_cast<float>(row);
+  };
+}
+
+TEST(Gemm, MadeRowsAreMultipliedAndThenScaled) {
+  ThreadPool pool(2);
+  for (const GemmKernel* kernel : kernels_for(LeftType::bf16)) {
+    SCOPED_TRACE(kernel->name);
+    testing::Random random(6);
+    for (int trial = 0; trial < 30; ++trial) {
+      const GemmSize size = random_size(random);
+      const std::vector<float> a = random_bf16(random, size.rows * size.depth);
+      const std::vector<float> b = random_bf16(random, size.columns * size.depth);
+      const bool is_bf16 = kernel->lane == Lane::bf16x2 || random.coin();
+      const PackedWeights packed({rows_of(b, size.depth, 3), size.columns, size.depth, is_bf16}, *kernel,
+                                 pool);
+      const auto left_rows = rows_of(a, size.depth, 1);
+      const MakeRow make_row = left_rows;
+      const Product product{
+          .left = {.make_row = &make_row}, .weights = &packed, .slice = random.coin() ? 16 : 0};
+      ASSERT_TRUE(is_product(
+          multiply<float>(*kernel, size, product, 1 + trial % 3), size, static_cast<double>(size.depth) + 3,
+          [&](Index row, Index k) { return a[row * size.depth + k] * static_cast<double>(1 + row); },
+          [&](Index column, Index k) {
+            return b[column * size.depth + k] * static_cast<double>(3 + column);
+          }));
+    }
+  }
+}
+
+TEST(Gemm, SlicesAreSummedApart) {
+  // One running sum would lose each 1 beside 2^24.
+  const GemmSize size{1, 1, 1040};
+  std::vector<float> a(size.depth, 1);
+  std::fill_n(a.begin(), 16, 0x1p20F);
+  const std::vector<float> ones(size.depth, 1);
+  ThreadPool pool(1);
+  for (const GemmKernel* kernel : kernels_for(LeftType::bf16)) {
+    const PackedWeights packed({rows_of(ones, size.depth, 1), 1, size.depth, true}, *kernel, pool);
+    Product product{{reinterpret_cast<const std::byte*>(a.data()), DType::f32, size.depth}, &packed};
+    EXPECT_EQ(multiply<float>(*kernel, size, product, 1)[0], 0x1p24F) << kernel->name;
+    product.slice = 16;
+    EXPECT_EQ(multiply<float>(*kernel, size, product, 1)[0], 0x1p24F + 1024) << kernel->name;
+  }
+}
+
+TEST(Gemm, SumsOfInt16RowsAreExactBeyondInt32) {
+  for (const GemmKernel* kernel : kernels_for(LeftType::words)) {
+    SCOPED_TRACE(kernel->name);
+    testing::Random random(7);
+    for (int trial = 0; trial < 40; ++trial) {
+      const GemmSize size = trial == 0 ? GemmSize{2, 3, 3000} : random_size(random);
+      std::vector<std::int16_t> codes(size.rows * size.depth, -32768);
+      QuantizedWeights weights = random_weights(random, size, size.depth, random.coin(), false);
+      if (trial == 0) std::ranges::fill(weights.codes, -128);
+      if (trial > 0) std::ranges::generate(codes, [&] { return random.integer(-32768, 32767); });
+      const Scaling scaling{0.5F, static_cast<int>(random.integer(-32768, 32767))};
+      std::vector<std::int32_t> bias(size.columns);
+      std::ranges::generate(bias, [&] { return random.integer(INT32_MIN, INT32_MAX); });
+      std::vector<float> expected;
+      for (Index i = 0; i < size.rows * size.columns; ++i) {
+        const Index column = i % size.columns;
+        Index sum = bias[column];
+        for (Index k = 0; k < size.depth; ++k) {
+          sum += (codes[i / size.columns * size.depth + k] - scaling.zero_point) *
+                 (weights.codes[column * size.depth + k] - weights.scalings[column].zero_point);
+        }
+        expected.push_back(static_cast<float>(sum) * (scaling.scale * weights.scalings[column].scale));
+      }
+      const Fenced<std::int16_t> a(codes);
+      const PackedWeights packed(weights, *kernel, LeftType::words);
+      const Product product{
+          {a.bytes(), DType::i16, size.depth, nullptr, &scaling}, &packed, {}, {.integer_bias = bias.data()}};
+      ASSERT_EQ(multiply<float>(*kernel, size, product, 1 + trial % 3), expected);
+    }
+  }
+}
+
+TEST(Gemm, GatedColumnsAndFactorsEqualTheirFormula) {
+  testing::Random random(8);
+  for (int trial = 0; trial < 30; ++trial) {
+    GemmSize size = random_size(random);
+    const Index half = size.columns;
+    size.columns *= 2;
+    const Tensor a = random.tensor({size.rows, size.depth});
+    const Tensor b = random.tensor({size.columns, size.depth});
+    const Tensor factors = random.tensor({ceil_div(size.rows, 3), half});
+    Product product{{a.bytes(), DType::f32, size.depth}, nullptr, {b.values<float>().data(), size.depth, 1}};
+    const std::vector<float> sums = multiply<float>(float_kernel(), size, product, 1);
+    product.epilogue = {.gating = Activation{Activation::Kind::clamp, 0, 9},
+                        .factor = {factors.bytes(), half},
+                        .rows_per_factor = 3};
+    const std::vector<float> result = multiply<float>(float_kernel(), size, product, 2);
+    for (Index i = 0; i < size.rows * half; ++i) {
+      const Index row = i / half;
+      const Index column = i % half;
+      const float* const gate = &sums[row * size.columns + column + column / 32 * 32];
+      const float value = gate[std::min<Index>(32, half - column / 32 * 32)];
+      ASSERT_EQ(result[row * size.columns + column],
+                std::clamp(*gate, 0.0F, 9.0F) * value * factors.values<float>()[row / 3 * half + column]);
+    }
+  }
+}
+
 TEST(Gemm, IntegerSumsAreExact) {
   for (const GemmKernel* kernel : kernels_for(LeftType::codes)) {
     SCOPED_TRACE(kernel->name);
@@ -252,11 +371,11 @@ TEST(Gemm, TheEpilogueEqualsItsStagesOneByOne) {
       const Scaling rounding{0.1F, 120};
       const Scaling residual_scaling{0.03F, 77};
       const Scaling output{0.05F, 30};
-      product.epilogue = {bias.data(),
-                          rounding,
-                          {residual.bytes(), size.columns, DType::u8, residual_scaling},
-                          {Activation::Kind::clamp, -1, 6},
-                          {.scaling = output}};
+      product.epilogue = {.bias = bias.data(),
+                          .rounding = rounding,
+                          .residual = {residual.bytes(), size.columns, DType::u8, residual_scaling},
+                          .activation = {Activation::Kind::clamp, -1, 6},
+                          .output = {.scaling = output}};
       std::vector<std::uint8_t> expected;
       for (Index i = 0; i < std::ssize(sums); ++i) {
         const float rounded =

@@ -1,6 +1,7 @@
 #include "kernels/conv/filters.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "base/memory.h"
@@ -17,7 +18,9 @@ constexpr Index kRunBytes = 8192;
 
 // The same epilogue, for a product that holds the columns from `first` on.
 Epilogue from_column(Epilogue epilogue, Index first) {
+  if (epilogue.integer_bias != nullptr) epilogue.integer_bias += first;
   if (epilogue.bias != nullptr) epilogue.bias += first;
+  if (epilogue.factor.data != nullptr) epilogue.factor.data += first * kFloatBytes;
   if (epilogue.residual.data != nullptr) epilogue.residual.data += byte_size(epilogue.residual.dtype, first);
   epilogue.output.data += byte_size(epilogue.output.dtype, first);
   return epilogue;
@@ -195,6 +198,14 @@ bool is_depthwise(const FilterShape& shape) {
          shape.outputs == shape.groups;
 }
 
+// Denormals do not count, since the bf16 instruction would take them for zero.
+bool holds_only_bf16(const float* values, Index count) {
+  return std::all_of(values, values + count, [](float value) {
+    const auto bits = std::bit_cast<std::uint32_t>(value);
+    return (bits & 0xffff) == 0 && ((bits & 0x7f800000) != 0 || value == 0);
+  });
+}
+
 QuantizedWeights group_of(const QuantizedWeights& weights, Index group, Index groups) {
   const auto part = [&](const auto& values) {
     const Index size = std::ssize(values) / groups;
@@ -217,6 +228,28 @@ std::unique_ptr<Filters> pack_filters(RightMatrix<float> weights, const FilterSh
   return std::make_unique<GemmFilters>(std::move(groups), shape);
 }
 
+std::unique_ptr<Filters> pack_linear_filters(RightMatrix<float> weights, const float* scales,
+                                             const FilterShape& shape, LeftType left) {
+  const Index count = shape.outputs * shape.inputs;
+  const GemmKernel& wanted = left == LeftType::bf16 ? bf16_kernel() : float_kernel();
+  // Halved weights must be widened again for a float kernel, which pays only if they come from beyond the
+  // cache.
+  const bool halving_pays =
+      wanted.lane == Lane::bf16x2 || count * kFloatBytes > static_cast<Index>(cache_sizes().l2);
+  const bool is_bf16 = halving_pays && holds_only_bf16(weights.data, count);
+  if (!is_bf16 && scales == nullptr) return pack_filters(weights, shape);
+  const auto make_column = [&](Index column, float* values) {
+    const float* const source = weights.from_column(column).data;
+    for (Index k = 0; k < shape.inputs; ++k) values[k] = source[k * weights.depth_stride];
+    return scales != nullptr ? scales[column] : 1.0F;
+  };
+  ThreadPool pool(1);
+  std::vector<PackedWeights> groups;
+  groups.emplace_back(MadeWeights{make_column, shape.outputs, shape.inputs, is_bf16},
+                      is_bf16 ? wanted : float_kernel(), pool);
+  return std::make_unique<GemmFilters>(std::move(groups), shape);
+}
+
 std::unique_ptr<Filters> pack_filters(QuantizedWeights weights, const FilterShape& shape, LeftType left) {
   if (is_depthwise(shape) && left == LeftType::codes && shape.taps <= kSafeDepth) {
     return std::make_unique<DepthwiseFilters>(weights, shape);
@@ -225,10 +258,10 @@ std::unique_ptr<Filters> pack_filters(QuantizedWeights weights, const FilterShap
   const GemmKernel& kernel = PackedWeights::choose_kernel(weights, left);
   std::vector<PackedWeights> groups;
   if (shape.groups == 1) {
-    groups.emplace_back(std::move(weights), kernel);
+    groups.emplace_back(std::move(weights), kernel, left);
   } else {
     for (Index group = 0; group < shape.groups; ++group)
-      groups.emplace_back(group_of(weights, group, shape.groups), kernel);
+      groups.emplace_back(group_of(weights, group, shape.groups), kernel, left);
   }
   return std::make_unique<GemmFilters>(std::move(groups), shape);
 }

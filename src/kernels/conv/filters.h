@@ -39,6 +39,9 @@ class Filters {
 };
 
 std::unique_ptr<Filters> pack_filters(RightMatrix<float> weights, const FilterShape& shape);
+/// A linear layer's dense matrix. `scales` is null, or has one for each output.
+std::unique_ptr<Filters> pack_linear_filters(RightMatrix<float> weights, const float* scales,
+                                             const FilterShape& shape, LeftType left);
 std::unique_ptr<Filters> pack_filters(QuantizedWeights weights, const FilterShape& shape, LeftType left);
 
 }  // namespace bitwright

@@ -48,7 +48,45 @@ void copy_panel(const float* source, Index stride, float* panel, Index width, In
   }
 }
 
-constexpr ConvertKernels kKernels = {widen<std::uint8_t>, widen<std::int8_t>, sum, decode_panel, copy_panel};
+void quantize_words(const float* x, Scaling scaling, std::int32_t lowest, std::int16_t* codes, Index n) {
+  const Encoder encoder(scaling, {-kInfinity, kInfinity}, {lowest, INT16_MAX});
+  for_each_vector(
+      n, [&](Index i, auto count) HWY_ATTR { store(encoder.encode(load(x + i, count)), codes + i, count); });
+}
+
+void add_to_doubles(const std::int32_t* sums, double* totals, Index n, bool is_first) {
+  if (is_first) std::fill_n(totals, n, 0.0);
+  for (Index i = 0; i < n; ++i) totals[i] += sums[i];
+}
+
+void narrow_to_bf16(const float* values, std::uint16_t* halves, Index n) {
+  for_each_vector(n, [&](Index i, auto count) HWY_ATTR {
+    const Ints upper = hn::ShiftRight<16>(hn::BitCast(kInts, load(values + i, count)));
+    store(upper, reinterpret_cast<std::int16_t*>(halves) + i, count);
+  });
+}
+
+void widen_bf16_panel(const std::int32_t* lanes, float* values, Index width, Index pairs) {
+  for (Index pair = 0; pair < pairs; ++pair, lanes += width, values += 2 * width) {
+    for (Index i = 0; i < width; i += kLanes) {
+      const Ints both = load(lanes + i);
+      store(hn::BitCast(kFloats, hn::ShiftLeft<16>(both)), values + i);
+      store(hn::BitCast(kFloats, hn::And(both, hn::Set(kInts, ~0xffff))), values + width + i);
+    }
+  }
+}
+
+void scale_sums(float* sums, float row_scale, const float* column_scales, Index n) {
+  for_each_vector(n, [&](Index i, auto count) HWY_ATTR {
+    const Floats column_scale = column_scales != nullptr ? load(column_scales + i, count) : splat(1);
+    store(hn::Mul(hn::Mul(load(sums + i, count), splat(row_scale)), column_scale), sums + i, count);
+  });
+}
+
+constexpr ConvertKernels kKernels = {widen<std::uint8_t>, widen<std::int8_t>, sum,
+                                     decode_panel,        copy_panel,         quantize_words,
+                                     add_to_doubles,      narrow_to_bf16,     widen_bf16_panel,
+                                     scale_sums};
 
 }  // namespace
 }  // namespace bitwright::HWY_NAMESPACE

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/cpu.h"
-#include "base/shape.h"
+#include "formats/scaling.h"
 
 namespace bitwright {
 
@@ -16,6 +16,18 @@ struct ConvertKernels {
                        float* values, Index width, Index steps);
   /// Copies `steps` runs of `width` floats, a multiple of the vector's, that lie `stride` apart.
   void (*copy_panel)(const float* source, Index stride, float* panel, Index width, Index steps);
+
+  /// Equal to `encode` in formats/scaling.h, for codes from `lowest` to 32767.
+  void (*quantize_words)(const float* x, Scaling scaling, std::int32_t lowest, std::int16_t* codes, Index n);
+  /// totals += sums, or with `is_first`, totals = sums.
+  void (*add_to_doubles)(const std::int32_t* sums, double* totals, Index n, bool is_first);
+
+  /// Keeps the upper half of each float, which is all of one that is exact in bfloat16.
+  void (*narrow_to_bf16)(const float* values, std::uint16_t* halves, Index n);
+  /// From `pairs` steps of bf16x2 lanes to twice as many of floats, `width` to a step.
+  void (*widen_bf16_panel)(const std::int32_t* lanes, float* values, Index width, Index pairs);
+  /// sums[i] = sums[i] * row_scale * column_scales[i]. `column_scales` may be null.
+  void (*scale_sums)(float* sums, float row_scale, const float* column_scales, Index n);
 };
 
 const ConvertKernels& convert_kernels(Isa isa);

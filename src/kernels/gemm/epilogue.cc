@@ -2,6 +2,8 @@
 // nearly free. Any other activation is a second pass over values that are still in the first-level cache.
 #include "kernels/gemm/epilogue.h"
 
+#include <algorithm>
+
 #include "kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -52,6 +54,7 @@ struct FloatSums {
 struct IntegerSums {
   HWY_INLINE IntegerSums(const Epilogue& epilogue, const SumBlock& block, Index row)
       : sums(reinterpret_cast<const std::int32_t*>(block.sums) + row * block.stride),
+        integer_bias(from_first_column(epilogue.integer_bias, block)),
         bias(from_first_column(epilogue.bias, block)),
         scales(block.column_terms.scales + block.first_column),
         column_sums(block.column_terms.sums + block.first_column),
@@ -62,7 +65,8 @@ struct IntegerSums {
 
   template <class Count>
   HWY_INLINE Ints centred(Index i, Count count) const {
-    const Ints sum = hn::Sub(load(sums + i, count), hn::Mul(row_zero_point, load(column_sums + i, count)));
+    Ints sum = hn::Sub(load(sums + i, count), hn::Mul(row_zero_point, load(column_sums + i, count)));
+    if (integer_bias != nullptr) sum = hn::Add(sum, load(integer_bias + i, count));
     return zero_points != nullptr ? hn::Sub(sum, hn::Mul(row_sum, load(zero_points + i, count))) : sum;
   }
 
@@ -73,6 +77,7 @@ struct IntegerSums {
   }
 
   const std::int32_t* sums;
+  const std::int32_t* integer_bias;
   const float* bias;
   const float* scales;
   const std::int32_t* column_sums;
@@ -183,8 +188,44 @@ void finish_in_two_passes(const Epilogue& epilogue, const SumBlock& block) {
   }
 }
 
+// Leaves the results at the start of the row.
+void gate_columns(const Activation& gating, float* row, Index columns) {
+  const VectorKernels& vector = vector_kernels(kIsa);
+  for (Index first = 0; first < columns; first += 2 * kGatedRun) {
+    const Index run = std::min(kGatedRun, (columns - first) / 2);
+    vector.activate(gating, row + first, row + first, run);
+    vector.combine(Operation::multiply, row + first, 1, row + first + run, 1, row + first / 2, run);
+  }
+}
+
+void finish(const Epilogue& epilogue, const SumBlock& block);
+
+// The stages up to the factor turn the sums into floats in their place, and the rest take those for sums.
+void finish_with_products(const Epilogue& epilogue, const SumBlock& block) {
+  finish_clamped({.integer_bias = epilogue.integer_bias, .bias = epilogue.bias}, block,
+                 {{block.sums, block.stride}});
+  const Index share = epilogue.gating ? 2 : 1;
+  const SumBlock values{
+      block.sums,           block.stride, block.first_row, block.rows, block.first_column / share,
+      block.columns / share};
+  for (Index row = 0; row < block.rows; ++row) {
+    float* const run = reinterpret_cast<float*>(block.sums) + row * block.stride;
+    if (epilogue.gating) gate_columns(*epilogue.gating, run, block.columns);
+    if (epilogue.factor.data == nullptr) continue;
+    const float* const factors = reinterpret_cast<const float*>(epilogue.factor.data) + values.first_column +
+                                 (block.first_row + row) / epilogue.rows_per_factor * epilogue.factor.stride;
+    vector_kernels(kIsa).combine(Operation::multiply, run, 1, factors, 1, run, values.columns);
+  }
+  finish({.rounding = epilogue.rounding,
+          .residual = epilogue.residual,
+          .activation = epilogue.activation,
+          .output = epilogue.output},
+         values);
+}
+
 void finish(const Epilogue& epilogue, const SumBlock& block) {
   const Activation& activation = epilogue.activation;
+  if (epilogue.gating || epilogue.factor.data != nullptr) return finish_with_products(epilogue, block);
   if (epilogue.output.dtype == DType::i32) return finish_as_integers(epilogue, block);
   const bool clamps = activation.kind == Activation::Kind::clamp;
   if (!clamps && activation.kind != Activation::Kind::identity) return finish_in_two_passes(epilogue, block);

@@ -16,8 +16,18 @@ struct MatrixOf {
   Scaling scaling = {};
 };
 
+/// A gated product's columns alternate: this many gates, and then as many values. The last two runs may be
+/// shorter.
+inline constexpr Index kGatedRun = 32;
+
 struct Epilogue {
+  /// For each column, in units of an integer sum, which it joins before that is scaled.
+  const std::int32_t* integer_bias = nullptr;
   const float* bias = nullptr;  ///< for each column
+  /// SwiGLU and its kin: gating(gate) * value. The stages below then have half the product's columns.
+  std::optional<Activation> gating;
+  MatrixOf<const std::byte> factor;  ///< float32, multiplied if it has data
+  Index rows_per_factor = 1;         ///< how many neighbouring rows share one of its rows
   /// Rounds to uint8 and back, as a QuantizeLinear and DequantizeLinear do. Only before a uint8 residual.
   std::optional<Scaling> rounding;
   MatrixOf<const std::byte> residual;  ///< added, if it has data

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/memory.h"
+#include "kernels/gemm/convert.h"
 
 namespace bitwright {
 namespace {
@@ -19,7 +20,7 @@ Index row_bytes(const GemmKernel& kernel, const GemmSize& size) {
   return std::max<Index>(ceil_div(size.depth, values_per_step(kernel.lane)), 1) * kLaneBytes;
 }
 
-Index padded_rows(Index rows) { return round_up(rows, RemainderProduct::kRowMultiple); }
+Index padded_rows(const GemmKernel& kernel, Index rows) { return round_up(rows, kernel.lanes); }
 
 // Transposes a matrix of lanes. Strides are in lanes.
 void transpose_lanes(Isa isa, const std::byte* from, Index from_stride, std::byte* to, Index to_stride,
@@ -49,18 +50,37 @@ Index choose_block_columns(const GemmKernel& kernel, const GemmSize& size, Index
       threads == 1 ? 1 : ceil_div(threads * kTasksPerThread, row_blocks * std::max<Index>(size.products, 1));
   const Index least =
       kLeastTaskBytes / (std::max<Index>(ceil_div(size.rows, row_blocks), 1) * row_bytes(kernel, size));
-  const Index widest = std::clamp<Index>(std::max(size.columns / wanted, least), 32, kWidest);
+  const Index widest = std::clamp<Index>(std::max(size.columns / wanted, least), 2 * kGatedRun, kWidest);
   const Index blocks = std::max<Index>(ceil_div(size.columns, widest), 1);
   return round_up(std::max<Index>(ceil_div(size.columns, blocks), 1),
-                  std::max<Index>(kernel.panel_width, 32));
+                  std::max(kernel.panel_width, 2 * kGatedRun));
 }
 
 // Scales a block of integer sums and adds it to `totals`, floats of the same layout. That is an epilogue too.
-void add_to_totals(Finish finish, SumBlock sums, std::byte* totals, bool is_first) {
-  sums.column_terms.scales += sums.first_column;
-  sums.column_terms.sums += sums.first_column;
+void add_to_totals(Finish finish, SumBlock sums, const std::int32_t* bias, std::byte* totals, bool is_first) {
+  if (sums.row_terms != nullptr) {
+    sums.column_terms.scales += sums.first_column;
+    sums.column_terms.sums += sums.first_column;
+  }
+  bias = is_first && bias != nullptr ? bias + sums.first_column : nullptr;
   sums.first_row = sums.first_column = 0;
-  finish({.residual = {is_first ? nullptr : totals, sums.stride}, .output = {totals, sums.stride}}, sums);
+  finish({.integer_bias = bias,
+          .residual = {is_first ? nullptr : totals, sums.stride},
+          .output = {totals, sums.stride}},
+         sums);
+}
+
+// What the epilogue does with int32 sums, for one row of sums that int32 cannot hold. Doubles hold them
+// exactly.
+void scale_long_sums(const double* sums, RowTerms row, ColumnTerms terms, const std::int32_t* bias,
+                     Index first, Index columns, float* values) {
+  for (Index i = 0; i < columns; ++i) {
+    double sum = sums[i] - static_cast<double>(row.scaling.zero_point) * terms.sums[first + i];
+    if (terms.zero_points != nullptr)
+      sum -= static_cast<double>(row.centred_sum) * terms.zero_points[first + i];
+    if (bias != nullptr) sum += bias[first + i];
+    values[i] = static_cast<float>(sum) * (row.scaling.scale * terms.scales[first + i]);
+  }
 }
 
 }  // namespace
@@ -74,15 +94,21 @@ struct Gemm::Workspace {
   std::byte* panel;
   std::byte* sums;
   std::byte* totals;           // floats, where a product has several integer sums
+  double* long_sums;           // for int16 rows
   std::byte* transposed_rows;  // for the remainders
   std::byte* rows;
 };
 
 struct Gemm::Block {
   RowBlock left;
+  Index first_row;
   Index rows;
   Index first_column;
   Index columns;
+
+  SumBlock sums(std::byte* data, Index stride) const {
+    return {data, stride, first_row, rows, first_column, columns};
+  }
 };
 
 Gemm::Gemm(const GemmKernel& kernel, GemmSize size, int threads)
@@ -96,10 +122,12 @@ Gemm::Gemm(const GemmKernel& kernel, GemmSize size, int threads)
       packer_(kernel, size.depth, block_rows_),
       sums_stride_(block_columns_ + kLine / kLaneBytes),  // off a power of two, for the cache's sets
       sums_bytes_(block_rows_ * sums_stride_ * kLaneBytes),
-      panel_bytes_(chunk_steps(kernel) * kernel.panel_width * kLaneBytes),
-      transposed_bytes_(
-          kernel.trims_pairs() ? round_up(padded_rows(block_rows_) * row_bytes(kernel, size), kLine) : 0),
-      thread_bytes_(kLine + panel_bytes_ + 2 * sums_bytes_ + transposed_bytes_ + packer_.scratch_bytes()) {}
+      panel_bytes_(std::max(chunk_steps(kernel), padded_rows(kernel, block_rows_)) * kernel.panel_width *
+                   kLaneBytes),
+      transposed_bytes_(kernel.trims_pairs()
+                            ? round_up(padded_rows(kernel, block_rows_) * row_bytes(kernel, size), kLine)
+                            : 0),
+      thread_bytes_(kLine + panel_bytes_ + 4 * sums_bytes_ + transposed_bytes_ + packer_.scratch_bytes()) {}
 
 Gemm::Workspace Gemm::workspace(std::byte* scratch, int thread) const {
   std::byte* const start = scratch + thread * thread_bytes_;
@@ -108,8 +136,9 @@ Gemm::Workspace Gemm::workspace(std::byte* scratch, int thread) const {
           start + kLine,
           sums,
           sums + sums_bytes_,
-          sums + 2 * sums_bytes_,
-          sums + 2 * sums_bytes_ + transposed_bytes_};
+          reinterpret_cast<double*>(sums + 2 * sums_bytes_),
+          sums + 4 * sums_bytes_,
+          sums + 4 * sums_bytes_ + transposed_bytes_};
 }
 
 void Gemm::run(FunctionRef<Product(Index)> product, ThreadPool& pool, std::byte* scratch) const {
@@ -125,44 +154,91 @@ void Gemm::run_task(Index task, FunctionRef<Product(Index)> product_at, const Wo
   const PackedWeights* const weights = product.weights;
   const Index first_row = size_.rows * (row_block % row_blocks_) / row_blocks_;
   const Index rows = size_.rows * (row_block % row_blocks_ + 1) / row_blocks_ - first_row;
-  const Index steps = ceil_div(size_.depth, values_per_step(kernel_->lane));
-  const bool has_remainders = weights != nullptr && !weights->remainders().empty();
   if (space.packed->row_block != row_block) {
-    const bool with_sums = weights != nullptr && weights->has_zero_points();
-    *space.packed = {row_block, packer_.pack(product.left, first_row, rows, with_sums, space.rows)};
-    if (has_remainders) {
+    *space.packed = {row_block, packer_.pack(product.left, weights, first_row, rows, space.rows)};
+    if (weights != nullptr && !weights->remainders().empty()) {
       const RowBlock& left = space.packed->rows;
       transpose_lanes(kernel_->isa, left.data, left.stride / kLaneBytes, space.transposed_rows,
-                      padded_rows(rows), rows, steps);
+                      padded_rows(*kernel_, rows), rows,
+                      ceil_div(size_.depth, values_per_step(kernel_->lane)));
     }
   }
   const Index first_column = task % column_blocks_ * block_columns_;
-  const Block block{space.packed->rows, rows, first_column,
+  const Block block{space.packed->rows, first_row, rows, first_column,
                     std::min(block_columns_, size_.columns - first_column)};
-  SumBlock sums{space.sums, sums_stride_, first_row, rows, first_column, block.columns, block.left.terms};
+  const SumBlock sums = has_integer_sums(kernel_->lane) ? sum_integers(product, block, space)
+                                                        : sum_floats(product, block, space);
+  finish_kernel(kernel_->isa)(product.epilogue, sums);
+}
 
-  const Index chunks = std::max<Index>(
-      ceil_div(steps, weights != nullptr ? weights->steps_per_chunk() : chunk_steps(*kernel_)), 1);
-  const Index chunks_per_sum = weights != nullptr ? weights->chunks_per_sum() : chunks;
-  const Finish finish = finish_kernel(kernel_->isa);
-  for (Index first = 0; first < chunks; first += chunks_per_sum) {
-    if (has_remainders) start_with_remainders(*weights, block, first / chunks_per_sum, space);
-    for (Index chunk = first; chunk < std::min(first + chunks_per_sum, chunks); ++chunk) {
-      add_chunk(product, block, chunk, has_remainders || chunk > first, space);
-    }
-    if (sums.row_terms != nullptr) sums.column_terms = weights->column_terms(first / chunks_per_sum);
-    if (chunks_per_sum < chunks) add_to_totals(finish, sums, space.totals, first == 0);
+Index Gemm::count_chunks(const Product& product) const {
+  const Index steps = product.weights != nullptr ? product.weights->steps_per_chunk() : chunk_steps(*kernel_);
+  return std::max<Index>(ceil_div(size_.depth, steps * values_per_step(kernel_->lane)), 1);
+}
+
+SumBlock Gemm::sum_floats(const Product& product, const Block& block, const Workspace& space) const {
+  const Index chunks = count_chunks(product);
+  for (Index chunk = 0; chunk < chunks; ++chunk) add_chunk(product, block, chunk, chunk > 0, space);
+  const RowTerms* const terms = block.left.terms;
+  const float* const scales = product.weights != nullptr ? product.weights->column_scales() : nullptr;
+  for (Index row = 0; row < block.rows; ++row) {
+    const float row_scale = terms != nullptr ? terms[row].scaling.scale : 1;
+    if (row_scale == 1 && scales == nullptr) continue;
+    convert_kernels(kernel_->isa)
+        .scale_sums(reinterpret_cast<float*>(space.sums) + row * sums_stride_, row_scale,
+                    scales != nullptr ? scales + block.first_column : nullptr, block.columns);
   }
-  if (chunks_per_sum < chunks)
-    sums = {space.totals, sums_stride_, first_row, rows, first_column, block.columns};
-  finish(product.epilogue, sums);
+  return block.sums(space.sums, sums_stride_);
+}
+
+// There is one sum for each run of the depth over which the weights' scales stay the same.
+SumBlock Gemm::sum_integers(const Product& product, const Block& block, const Workspace& space) const {
+  const PackedWeights& weights = *product.weights;
+  const Index chunks = count_chunks(product);
+  const bool has_remainders = !weights.remainders().empty();
+  SumBlock sums = block.sums(space.sums, sums_stride_);
+  for (Index sum = 0, first = 0; first < chunks; ++sum, first += weights.chunks_per_sum()) {
+    if (weights.left_type() == LeftType::words) {
+      sum_words(product, block, sum, space);
+    } else {
+      if (has_remainders) start_with_remainders(weights, block, sum, space);
+      for (Index chunk = first; chunk < std::min(first + weights.chunks_per_sum(), chunks); ++chunk) {
+        add_chunk(product, block, chunk, has_remainders || chunk > first, space);
+      }
+      sums.row_terms = block.left.terms;
+      sums.column_terms = weights.column_terms(sum);
+    }
+    if (weights.chunks_per_sum() >= chunks) return sums;
+    add_to_totals(finish_kernel(kernel_->isa), sums, product.epilogue.integer_bias, space.totals, sum == 0);
+  }
+  return block.sums(space.totals, sums_stride_);
+}
+
+// Only one chunk of int16 rows is sure to fit in int32. The sums are left as floats.
+void Gemm::sum_words(const Product& product, const Block& block, Index sum, const Workspace& space) const {
+  const PackedWeights& weights = *product.weights;
+  const Index first = sum * weights.chunks_per_sum();
+  for (Index chunk = first; chunk < std::min(first + weights.chunks_per_sum(), count_chunks(product));
+       ++chunk) {
+    add_chunk(product, block, chunk, false, space);
+    for (Index start = 0; start < block.rows * sums_stride_; start += sums_stride_) {
+      convert_kernels(kernel_->isa)
+          .add_to_doubles(reinterpret_cast<const std::int32_t*>(space.sums) + start, space.long_sums + start,
+                          block.columns, chunk == first);
+    }
+  }
+  for (Index row = 0; row < block.rows; ++row) {
+    scale_long_sums(space.long_sums + row * sums_stride_, block.left.terms[row], weights.column_terms(sum),
+                    sum == 0 ? product.epilogue.integer_bias : nullptr, block.first_column, block.columns,
+                    reinterpret_cast<float*>(space.sums) + row * sums_stride_);
+  }
 }
 
 // A kernel that trims its weights decodes none, so the panel's buffer is free to hold the transposed sums.
 void Gemm::start_with_remainders(const PackedWeights& weights, const Block& block, Index sum,
                                  const Workspace& space) const {
   const Index width = kernel_->panel_width;
-  const Index rows = padded_rows(block.rows);
+  const Index rows = padded_rows(*kernel_, block.rows);
   for (Index done = 0; done < block.columns; done += width) {
     const Index columns = std::min(width, block.columns - done);
     kernel_->multiply_remainders({space.transposed_rows, rows, weights.remainders().data(),
@@ -192,6 +268,7 @@ void Gemm::add_chunk(const Product& product, const Block& block, Index chunk, bo
                    space.sums,
                    sums_stride_ * kLaneBytes,
                    accumulate};
+  job.slice_steps = product.slice / values_per_step(kernel_->lane);
   for (Index panel = first_panel; panel < end_panel; ++panel, job.sums += width * kLaneBytes) {
     job.columns = std::min(width, size_.columns - panel * width);
     if (weights == nullptr) {

@@ -17,6 +17,9 @@ struct Product {
   const PackedWeights* weights = nullptr;
   RightMatrix<float> right = {};  ///< in place of `weights`: floats that are packed as they are used
   Epilogue epilogue;
+  /// For floats. If not 0, each slice of this many terms is summed from zero, and the slices are then added
+  /// in order. A power of two from 4 to 128.
+  Index slice = 0;
 };
 
 struct GemmSize {
@@ -43,6 +46,10 @@ class Gemm {
 
   Workspace workspace(std::byte* scratch, int thread) const;
   void run_task(Index task, FunctionRef<Product(Index)> product, const Workspace& space) const;
+  SumBlock sum_floats(const Product& product, const Block& block, const Workspace& space) const;
+  SumBlock sum_integers(const Product& product, const Block& block, const Workspace& space) const;
+  void sum_words(const Product& product, const Block& block, Index sum, const Workspace& space) const;
+  Index count_chunks(const Product& product) const;
   void start_with_remainders(const PackedWeights& weights, const Block& block, Index sum,
                              const Workspace& space) const;
   void add_chunk(const Product& product, const Block& block, Index chunk, bool accumulate,

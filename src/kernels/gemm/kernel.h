@@ -24,12 +24,14 @@ inline constexpr Index kLaneBytes = 4;
 
 /// What a lane holds.
 enum class Lane : std::uint8_t {
-  f32,    ///< one float
-  i16x2,  ///< two int16
-  u8i8x4  ///< four uint8 on the left, four int8 on the right
+  f32,     ///< one float
+  bf16x2,  ///< two bfloat16. The instruction takes denormal operands and sums as zero.
+  i16x2,   ///< two int16
+  u8i8x4   ///< four uint8 on the left, four int8 on the right
 };
 
-constexpr Index values_per_step(Lane lane) { return lane == Lane::f32 ? 1 : lane == Lane::i16x2 ? 2 : 4; }
+constexpr Index values_per_step(Lane lane) { return lane == Lane::f32 ? 1 : lane == Lane::u8i8x4 ? 4 : 2; }
+constexpr bool has_integer_sums(Lane lane) { return lane == Lane::i16x2 || lane == Lane::u8i8x4; }
 
 /// One call of a kernel: any number of rows, by one panel.
 struct PanelProduct {
@@ -44,11 +46,13 @@ struct PanelProduct {
   bool accumulate;    ///< whether the sums start from their present values, or from zero
   /// The weights that come next, to be fetched into the cache meanwhile.
   std::span<const std::byte> upcoming = {};
+  /// For floats. If not 0, each slice of this many steps is summed from zero, and then added to the sums.
+  Index slice_steps = 0;
 };
 
-/// AVX2's byte product adds each pair of products in 16 bits, which saturates if two neighbouring weights of
-/// one sign add up to more than 128. Packing takes one weight out of each such pair, and lists it as a
-/// remainder. Real weights leave one in about twenty lanes.
+/// Without VNNI, the byte product adds each pair of products in 16 bits, which saturates if two neighbouring
+/// weights of one sign add up to more than 128. Packing takes one weight out of each such pair, and lists it
+/// as a remainder. Real weights leave one in about twenty lanes.
 struct Remainder {
   std::int32_t step;
   std::array<std::int8_t, kLaneBytes> weights;
@@ -57,10 +61,8 @@ struct Remainder {
 /// The remainders' share of some columns' sums. Each belongs to one column, so here the rows lie along the
 /// vectors, and both the left operand and the sums are transposed.
 struct RemainderProduct {
-  static constexpr Index kRowMultiple = 8;
-
   const std::byte* left;  ///< lanes, [step][row]
-  Index rows;             ///< a multiple of kRowMultiple, and the stride of both matrices
+  Index rows;             ///< a multiple of the kernel's lanes, and the stride of both matrices
   const Remainder* remainders;
   std::span<const std::size_t> starts;  ///< of each column's remainders, and then their end
   std::byte* sums;                      ///< int32, [column][row]
@@ -70,6 +72,7 @@ struct GemmKernel {
   std::string_view name;
   Isa isa;
   Lane lane;
+  Index lanes;  ///< in a vector
   Index tile_rows;
   Index panel_width;
   void (*multiply)(const PanelProduct&);
@@ -84,5 +87,7 @@ std::vector<const GemmKernel*> gemm_kernels(Isa isa = active_isa());
 
 /// The fastest of them for floats.
 const GemmKernel& float_kernel();
+/// The fastest for two operands that are exact in bfloat16.
+const GemmKernel& bf16_kernel();
 
 }  // namespace bitwright

@@ -3,8 +3,6 @@
 #include <hwy/base.h>
 #include <immintrin.h>
 
-#include <bit>
-
 #include "kernels/gemm/kernel.h"
 
 HWY_PUSH_ATTRIBUTES("avx2,fma")
@@ -53,40 +51,11 @@ struct ByteDot {
   }
 };
 
-// The rows from `first` on, as many vectors of them at a time as there are, up to kVectors.
-template <Index kVectors>
-void multiply_remainders_from(const RemainderProduct& job, Index first) {
-  const Index stride = job.rows * kLaneBytes;
-  for (; first + kVectors * RemainderProduct::kRowMultiple <= job.rows;
-       first += kVectors * RemainderProduct::kRowMultiple) {
-    std::byte* target = job.sums + first * kLaneBytes;
-    const std::byte* const left = job.left + first * kLaneBytes;
-    const Remainder* next = job.remainders + job.starts[0];
-    for (const std::size_t end : job.starts.subspan(1)) {
-      Ints sums[kVectors] = {};
-      for (const Remainder* const last = job.remainders + end; next != last; ++next) {
-        const auto weights = reinterpret_cast<Ints>(_mm256_set1_epi32(std::bit_cast<int>(next->weights)));
-        const auto* const rows = reinterpret_cast<const __m256i*>(left + next->step * stride);
-#pragma GCC unroll 8
-        for (Index v = 0; v < kVectors; ++v)
-          sums[v] = ByteDot::add(sums[v], reinterpret_cast<Ints>(rows[v]), weights);
-      }
-#pragma GCC unroll 8
-      for (Index v = 0; v < kVectors; ++v) reinterpret_cast<__m256i*>(target)[v] = raw(sums[v]);
-      target += stride;
-    }
-  }
-  if constexpr (kVectors > 1) multiply_remainders_from<kVectors - 1>(job, first);
-}
-
-void multiply_remainders(const RemainderProduct& job) { multiply_remainders_from<8>(job, 0); }
-
 }  // namespace
 
 extern constexpr GemmKernel kAvx2F32 = Tiles<FloatDot>::kernel("avx2 f32", Isa::avx2, Lane::f32);
 extern constexpr GemmKernel kAvx2Int16 = Tiles<WordDot>::kernel("avx2 int16", Isa::avx2, Lane::i16x2);
-extern constexpr GemmKernel kAvx2Int8 =
-    Tiles<ByteDot>::kernel("avx2 int8", Isa::avx2, Lane::u8i8x4, multiply_remainders);
+extern constexpr GemmKernel kAvx2Int8 = Tiles<ByteDot>::trimming_kernel("avx2 int8", Isa::avx2);
 
 }  // namespace bitwright
 HWY_POP_ATTRIBUTES

@@ -7,13 +7,14 @@ namespace bitwright {
 
 extern const GemmKernel kPortableF32, kPortableInt16;
 extern const GemmKernel kAvx2F32, kAvx2Int16, kAvx2Int8;
-extern const GemmKernel kAvx512F32, kAvx512Int16;
-extern const GemmKernel kVnniInt8;
+extern const GemmKernel kAvx512F32, kAvx512Int16, kAvx512Int8;
+extern const GemmKernel kVnniInt8, kAvx512Bf16;
 
 std::vector<const GemmKernel*> gemm_kernels(Isa isa) {
   std::vector<const GemmKernel*> kernels = {
 #ifdef __x86_64__
-      &kVnniInt8,    &kAvx512Int16,   &kAvx512F32, &kAvx2Int8, &kAvx2Int16, &kAvx2F32,
+      &kAvx512Bf16,  &kVnniInt8,      &kAvx512Int8, &kAvx512Int16,
+      &kAvx512F32,   &kAvx2Int8,      &kAvx2Int16,  &kAvx2F32,
 #endif
       &kPortableF32, &kPortableInt16,
   };
@@ -25,6 +26,14 @@ const GemmKernel& float_kernel() {
   static const GemmKernel* const kernel = [] {
     const std::vector<const GemmKernel*> kernels = gemm_kernels();
     return *std::ranges::find(kernels, Lane::f32, &GemmKernel::lane);
+  }();
+  return *kernel;
+}
+
+const GemmKernel& bf16_kernel() {
+  static const GemmKernel* const kernel = [] {
+    const std::vector<const GemmKernel*> kernels = gemm_kernels();
+    return *std::ranges::find_if_not(kernels, has_integer_sums, &GemmKernel::lane);
   }();
   return *kernel;
 }

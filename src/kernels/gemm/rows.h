@@ -1,16 +1,17 @@
 // The left operand of a GEMM, and bringing a block of its rows into the form that a kernel reads.
 #pragma once
 
-#include "formats/encode.h"
+#include "base/function_ref.h"
 #include "kernels/conv/window.h"
-#include "kernels/gemm/epilogue.h"
-#include "kernels/gemm/kernel.h"
+#include "kernels/gemm/weights.h"
 
 namespace bitwright {
 
+struct Format;
+
 struct LeftOperand {
   const std::byte* data = nullptr;
-  DType dtype = DType::f32;  ///< float32 or uint8
+  DType dtype = DType::f32;  ///< float32, or the codes that the weights were packed for
   Index stride = 0;          ///< elements between rows, or between pixels
 
   /// If set, `data` is a batch of channels-last images, and a row is what the window covers at one output
@@ -22,8 +23,11 @@ struct LeftOperand {
   /// serves `rows_per_scaling` rows; 0 means all.
   const Scaling* scalings = nullptr;
   Index rows_per_scaling = 0;
-  /// In place of `scalings`: each row of floats chooses its own, in this format, whose codes are uint8.
+  /// In place of `scalings`: each row of floats chooses its own, in this format of those codes.
   const Format* row_format = nullptr;
+
+  /// For a float kernel, in place of `data`: the rows are made as they are packed.
+  const MakeRow* make_row = nullptr;
 
   Scaling scaling_of(Index row) const { return scalings[rows_per_scaling == 0 ? 0 : row / rows_per_scaling]; }
 };
@@ -32,7 +36,7 @@ struct LeftOperand {
 struct RowBlock {
   const std::byte* data;
   Index stride;           ///< bytes
-  const RowTerms* terms;  ///< null for a float kernel
+  const RowTerms* terms;  ///< null for floats with no scales
 };
 
 /// Gathers, quantizes and widens rows, as far as each is needed. Rows that need none of it are read in place.
@@ -41,10 +45,20 @@ class RowPacker {
   RowPacker(const GemmKernel& kernel, Index depth, Index most_rows);
 
   std::size_t scratch_bytes() const;
-  RowBlock pack(const LeftOperand& left, Index first, Index rows, bool with_sums, std::byte* scratch) const;
+  /// `weights` may be null for a float kernel.
+  RowBlock pack(const LeftOperand& left, const PackedWeights* weights, Index first, Index rows,
+                std::byte* scratch) const;
 
  private:
-  RowBlock pack_floats(const LeftOperand& left, Index first, Index rows, std::byte* packed) const;
+  RowBlock pack_floats(const LeftOperand& left, Index first, Index rows, std::byte* scratch) const;
+  RowBlock pack_bytes(const LeftOperand& left, Index first, Index rows, bool with_sums,
+                      std::byte* scratch) const;
+  RowBlock pack_words(const LeftOperand& left, Index first, Index rows, bool with_sums,
+                      std::byte* scratch) const;
+  std::byte* spare_row(std::byte* scratch) const { return scratch + most_rows_ * stride_; }
+  RowTerms* row_terms(std::byte* scratch) const {
+    return reinterpret_cast<RowTerms*>(spare_row(scratch) + 2 * stride_);
+  }
 
   const GemmKernel* kernel_;
   Index depth_;

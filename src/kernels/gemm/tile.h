@@ -24,9 +24,13 @@ using Lanes = typename LanesOf<T, kCount>::Type;
 template <class Dot>
 class Tiles {
  public:
-  static constexpr GemmKernel kernel(std::string_view name, Isa isa, Lane lane,
-                                     void (*multiply_remainders)(const RemainderProduct&) = nullptr) {
-    return {name, isa, lane, Dot::kRows, kWidth, multiply, multiply_remainders};
+  static constexpr GemmKernel kernel(std::string_view name, Isa isa, Lane lane) {
+    return {name, isa, lane, kLanes, Dot::kRows, kWidth, multiply};
+  }
+
+  /// For a byte product that can saturate.
+  static constexpr GemmKernel trimming_kernel(std::string_view name, Isa isa) {
+    return {name, isa, Lane::u8i8x4, kLanes, Dot::kRows, kWidth, multiply, multiply_remainders};
   }
 
  private:
@@ -34,6 +38,7 @@ class Tiles {
   static constexpr Index kVectorBytes = sizeof(Vector);
   static constexpr Index kLanes = kVectorBytes / kLaneBytes;
   static constexpr Index kWidth = kLanes * Dot::kVectors;
+  static constexpr bool kSumsFloats = std::is_same_v<Vector, Lanes<float, kLanes>>;
 
   struct Cursor {
     const std::byte* left;
@@ -49,9 +54,9 @@ class Tiles {
   }
 
   [[gnu::always_inline]] static Vector broadcast(const std::byte* source) {
-    std::remove_reference_t<decltype(Vector{}[0])> lane;
+    std::uint32_t lane;
     __builtin_memcpy(&lane, source, sizeof lane);
-    return lane - Vector{};
+    return reinterpret_cast<Vector>(lane - Lanes<std::uint32_t, kLanes>{});
   }
 
   template <int kRows, int kVectors>
@@ -68,35 +73,55 @@ class Tiles {
     }
   }
 
+  // Calls `visit(sum, place)` for each vector of a tile, with where it lies in memory.
+  template <int kRows, int kVectors, class Visit>
+  [[gnu::always_inline]] static void for_each_sum(Vector (&sums)[kRows][kVectors], std::byte* target,
+                                                  Index stride, Visit visit) {
+#pragma GCC unroll 8
+    for (int row = 0; row < kRows; ++row, target += stride) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) visit(sums[row][v], target + v * kVectorBytes);
+    }
+  }
+
+  static void clear(Vector& sum, std::byte* /*place*/) { sum = Vector{}; }
+  static void fetch(Vector& sum, std::byte* place) { sum = load(place); }
+  static void add_old(Vector& sum, std::byte* place) { sum += load(place); }
+  static void keep(Vector& sum, std::byte* place) { __builtin_memcpy(place, &sum, sizeof sum); }
+
   template <int kRows, int kVectors>
   [[gnu::noinline]] static void tile(const PanelProduct& job, Cursor& cursor) {
-    Vector sums[kRows][kVectors];
     std::byte* const target = cursor.sums;
     const Index sums_stride = job.sums_stride;
-#pragma GCC unroll 32
-    for (int i = 0; i < kRows * kVectors; ++i) {
-      const std::byte* const old = target + i / kVectors * sums_stride + i % kVectors * kVectorBytes;
-      sums[i / kVectors][i % kVectors] = job.accumulate ? load(old) : Vector{};
-    }
+    const Index left_stride = job.left_stride;
     const std::byte* left = cursor.left;
     const std::byte* right = job.panel;
     std::uintptr_t prefetch = cursor.prefetch;
-    for (Index pairs = job.steps / 2; pairs > 0; --pairs) {
-      __builtin_prefetch(reinterpret_cast<const void*>(prefetch), 0, 2);  // NOLINT(performance-no-int-to-ptr)
-      step(sums, left, job.left_stride, right);
-      step(sums, left + kLaneBytes, job.left_stride, right + kWidth * kLaneBytes);
-      prefetch += cursor.prefetch_step;
-      left += 2 * kLaneBytes;
-      right += 2 * kWidth * kLaneBytes;
-    }
-    if (job.steps % 2 != 0) step(sums, left, job.left_stride, right);
-    cursor = {cursor.left + kRows * job.left_stride, target + kRows * sums_stride, prefetch,
+    const Index slice = kSumsFloats ? job.slice_steps : 0;
+    bool has_old = job.accumulate;
+    Index remaining = job.steps;
+    do {
+      const Index steps = slice != 0 && slice < remaining ? slice : remaining;
+      Vector sums[kRows][kVectors];
+      for_each_sum(sums, target, sums_stride, clear);
+      if (has_old && slice == 0) for_each_sum(sums, target, sums_stride, fetch);
+      for (Index pairs = steps / 2; pairs > 0; --pairs) {
+        __builtin_prefetch(reinterpret_cast<const void*>(prefetch), 0,
+                           2);  // NOLINT(performance-no-int-to-ptr)
+        step(sums, left, left_stride, right);
+        step(sums, left + kLaneBytes, left_stride, right + kWidth * kLaneBytes);
+        prefetch += cursor.prefetch_step;
+        left += 2 * kLaneBytes;
+        right += 2 * kWidth * kLaneBytes;
+      }
+      if (steps % 2 != 0) step(sums, left, left_stride, right);  // only the last slice can be odd
+      if (has_old && slice != 0) for_each_sum(sums, target, sums_stride, add_old);
+      for_each_sum(sums, target, sums_stride, keep);
+      has_old = true;
+      remaining -= steps;
+    } while (remaining > 0);
+    cursor = {cursor.left + kRows * left_stride, target + kRows * sums_stride, prefetch,
               cursor.prefetch_step};
-#pragma GCC unroll 32
-    for (int i = 0; i < kRows * kVectors; ++i) {
-      const Vector sum = sums[i / kVectors][i % kVectors];
-      __builtin_memcpy(target + i / kVectors * sums_stride + i % kVectors * kVectorBytes, &sum, sizeof sum);
-    }
   }
 
   template <int kRows, int kVectors>
@@ -123,6 +148,33 @@ class Tiles {
       rows -= now;
     }
   }
+
+  // The rows from `first` on, as many vectors of them at a time as there are, up to kVectors.
+  template <Index kVectors>
+  static void multiply_remainders_from(const RemainderProduct& job, Index first) {
+    const Index stride = job.rows * kLaneBytes;
+    for (; first + kVectors * kLanes <= job.rows; first += kVectors * kLanes) {
+      std::byte* target = job.sums + first * kLaneBytes;
+      const std::byte* const left = job.left + first * kLaneBytes;
+      const Remainder* next = job.remainders + job.starts[0];
+      for (const std::size_t end : job.starts.subspan(1)) {
+        Vector sums[kVectors] = {};
+        for (const Remainder* const last = job.remainders + end; next != last; ++next) {
+          const Vector weights = broadcast(reinterpret_cast<const std::byte*>(&next->weights));
+          const std::byte* const rows = left + next->step * stride;
+#pragma GCC unroll 8
+          for (Index v = 0; v < kVectors; ++v)
+            sums[v] = Dot::add(sums[v], load(rows + v * kVectorBytes), weights);
+        }
+#pragma GCC unroll 8
+        for (Index v = 0; v < kVectors; ++v) keep(sums[v], target + v * kVectorBytes);
+        target += stride;
+      }
+    }
+    if constexpr (kVectors > 1) multiply_remainders_from<kVectors - 1>(job, first);
+  }
+
+  static void multiply_remainders(const RemainderProduct& job) { multiply_remainders_from<8>(job, 0); }
 };
 
 }  // namespace bitwright

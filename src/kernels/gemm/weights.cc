@@ -17,6 +17,12 @@ namespace {
 // Zen 3 the byte kernel's rate is 1.4 to 1.5 times that one's.
 constexpr double kMostRemainders = 0.3;
 constexpr int kLargestSafePair = 128;  // 255 * 128 fits in 16 bits
+// 256 products of an int16 and an int8 stay within 2^30.
+constexpr Index kWordSteps = 128;
+constexpr Index kColumnsAtOnce = 16;  // fill a cache line of each step
+
+// Floats between made columns: an odd number of cache lines, with room for one value past the depth.
+Index made_stride(Index depth) { return (ceil_div(depth + 1, 16) | 1) * 16; }
 
 Index block_count(const QuantizedWeights& weights) {
   return weights.block > 0 ? std::max<Index>(ceil_div(weights.depth, weights.block), 1) : 1;
@@ -99,27 +105,74 @@ Index chunk_steps(const GemmKernel& kernel) {
   return std::max(static_cast<Index>(std::bit_floor<std::uint64_t>(fitting)), kLeastSteps);
 }
 
-PackedWeights::PackedWeights(const GemmKernel& kernel, Index columns, Index depth, Index value_bytes)
+PackedWeights::PackedWeights(const GemmKernel& kernel, Index columns, Index depth, Index value_bytes,
+                             Recycler* recycler)
     : kernel_(&kernel),
       columns_(columns),
       depth_(depth),
       steps_(ceil_div(depth, values_per_step(kernel.lane))),
       padded_columns_(round_up(columns, kernel.panel_width)),
+      value_bytes_(value_bytes),
       step_bytes_(kernel.panel_width * values_per_step(kernel.lane) * value_bytes),
       steps_per_chunk_(chunk_steps(kernel)),
-      chunks_per_sum_(std::max<Index>(ceil_div(steps_, steps_per_chunk_), 1)),
-      panels_(allocate(padded_columns_ / kernel.panel_width * steps_ * step_bytes_)) {}
+      chunks_per_sum_(std::max<Index>(ceil_div(steps_, steps_per_chunk_), 1)) {
+  const Index bytes = padded_columns_ / kernel.panel_width * panel_bytes();
+  panels_ = recycler != nullptr ? recycler->take(bytes) : allocate(bytes);
+}
 
 PackedWeights::PackedWeights(RightMatrix<float> source, Index columns, Index depth, const GemmKernel& kernel)
     : PackedWeights(kernel, columns, depth, sizeof(float)) {
   for (Index first = 0; first < columns && depth > 0; first += kernel.panel_width) {
     pack_float_panel(kernel, source.from_column(first), std::min(kernel.panel_width, columns - first), depth,
-                     reinterpret_cast<float*>(panels_.get()) + first * depth);
+                     reinterpret_cast<float*>(panels_.get() + first / kernel.panel_width * panel_bytes()));
   }
 }
 
-PackedWeights::PackedWeights(QuantizedWeights weights, const GemmKernel& kernel)
+PackedWeights::PackedWeights(const MadeWeights& weights, const GemmKernel& kernel, ThreadPool& pool,
+                             Recycler* recycler)
+    : PackedWeights(kernel, weights.columns, weights.depth, weights.is_bf16 ? 2 : 4, recycler) {
+  if (kernel.lane == Lane::bf16x2 && !weights.is_bf16)
+    fail("a bf16 kernel needs weights that are exact in bf16");
+  column_scales_.resize(columns_);
+  const Index buffer_floats = (kColumnsAtOnce + 1) * made_stride(depth_);
+  const std::shared_ptr<std::byte> buffers = allocate(pool.threads() * buffer_floats * sizeof(float));
+  pool.run(padded_columns_ / kernel.panel_width, [&](Index panel, int thread) {
+    make_panel(weights, panel, reinterpret_cast<float*>(buffers.get()) + thread * buffer_floats);
+  });
+  if (std::ranges::count(column_scales_, 1.0F) == columns_) column_scales_ = {};
+}
+
+// A few columns at a time become runs of lanes in `buffer`, and are transposed into the panel.
+void PackedWeights::make_panel(const MadeWeights& weights, Index panel, float* buffer) {
+  const Index width = kernel_->panel_width;
+  const Index columns = std::min(width, columns_ - panel * width);
+  const Index stride = made_stride(depth_);
+  float* const spare = buffer + kColumnsAtOnce * stride;
+  auto* const target = reinterpret_cast<float*>(panels_.get() + panel * panel_bytes());
+  if (columns < width) std::memset(target, 0, panel_bytes());
+  for (Index first = 0; first < columns; first += kColumnsAtOnce) {
+    const Index count = std::min(kColumnsAtOnce, columns - first);
+    for (Index i = 0; i < count; ++i) {
+      const Index column = panel * width + first + i;
+      column_scales_[column] = weights.make_column(column, weights.is_bf16 ? spare : buffer + i * stride);
+      if (!weights.is_bf16) continue;
+      spare[depth_] = 0;
+      convert_kernels(kernel_->isa)
+          .narrow_to_bf16(spare, reinterpret_cast<std::uint16_t*>(buffer + i * stride), round_up(depth_, 2));
+    }
+    vector_kernels(kernel_->isa)
+        .transpose(buffer, stride, target + first, width, count,
+                   weights.is_bf16 ? ceil_div(depth_, 2) : depth_);
+  }
+}
+
+PackedWeights::PackedWeights(QuantizedWeights weights, const GemmKernel& kernel, LeftType left)
     : PackedWeights(kernel, weights.columns, weights.depth, 1) {
+  left_type_ = left;
+  if (left == LeftType::words) {
+    steps_per_chunk_ = kWordSteps;
+    chunks_per_sum_ = std::max<Index>(ceil_div(steps_, kWordSteps), 1);
+  }
   if (zero_points_fold(weights)) fold_zero_points(weights);
   const Index group = values_per_step(kernel.lane);
   block_ = block_count(weights) > 1 ? weights.block : std::max<Index>(depth_, 1);
@@ -132,10 +185,9 @@ PackedWeights::PackedWeights(QuantizedWeights weights, const GemmKernel& kernel)
   record_terms(weights);
   if (kernel.trims_pairs()) trim_pairs(weights);
 
-  const Index panel_bytes = steps_ * step_bytes_;
-  std::memset(panels_.get(), 0, padded_columns_ / kernel.panel_width * panel_bytes);
+  std::memset(panels_.get(), 0, padded_columns_ / kernel.panel_width * panel_bytes());
   const auto arrange = group == 1 ? interleave<1> : group == 2 ? interleave<2> : interleave<4>;
-  arrange(weights, kernel.panel_width, panel_bytes, panels_.get());
+  arrange(weights, kernel.panel_width, panel_bytes(), panels_.get());
 }
 
 bool PackedWeights::suits_integer_kernels(const QuantizedWeights& weights) {
@@ -144,10 +196,11 @@ bool PackedWeights::suits_integer_kernels(const QuantizedWeights& weights) {
 }
 
 const GemmKernel& PackedWeights::choose_kernel(const QuantizedWeights& weights, LeftType left) {
-  if (left == LeftType::floats) return float_kernel();
+  if (!is_coded(left)) return float_kernel();
   const std::vector<const GemmKernel*> kernels = gemm_kernels();
   return **std::ranges::find_if(kernels, [&](const GemmKernel* kernel) {
-    return kernel->lane != Lane::f32 &&
+    if (left == LeftType::words) return kernel->lane == Lane::i16x2;
+    return has_integer_sums(kernel->lane) &&
            (!kernel->trims_pairs() || share_of_remainders(weights) <= kMostRemainders);
   });
 }
@@ -198,15 +251,21 @@ ColumnTerms PackedWeights::column_terms(Index sum) const {
 std::span<const std::byte> PackedWeights::stored(Index panel, Index chunk) const {
   const Index first = chunk * steps_per_chunk_;
   const Index steps = std::min(steps_per_chunk_, steps_ - first);
-  return {panels_.get() + (panel * steps_ + first) * step_bytes_,
+  return {panels_.get() + panel * panel_bytes() + first * step_bytes_,
           static_cast<std::size_t>(steps * step_bytes_)};
 }
 
 const std::byte* PackedWeights::lanes(Index panel, Index chunk, std::byte* buffer) const {
   const std::span<const std::byte> bytes = stored(panel, chunk);
-  if (!needs_decoding()) return bytes.data();
-  const auto* const codes = reinterpret_cast<const std::int8_t*>(bytes.data());
+  if (value_bytes_ * values_per_step(kernel_->lane) == kLaneBytes) return bytes.data();
   const ConvertKernels& convert = convert_kernels(kernel_->isa);
+  if (value_bytes_ == 2) {
+    convert.widen_bf16_panel(reinterpret_cast<const std::int32_t*>(bytes.data()),
+                             reinterpret_cast<float*>(buffer), kernel_->panel_width,
+                             ceil_div(std::ssize(bytes), 2 * step_bytes_));
+    return buffer;
+  }
+  const auto* const codes = reinterpret_cast<const std::int8_t*>(bytes.data());
   if (kernel_->lane == Lane::i16x2) {
     convert.widen_signed(codes, reinterpret_cast<std::int16_t*>(buffer), std::ssize(bytes));
     return buffer;

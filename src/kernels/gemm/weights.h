@@ -4,6 +4,8 @@
 #include <memory>
 #include <vector>
 
+#include "base/memory.h"
+#include "base/thread_pool.h"
 #include "kernels/gemm/epilogue.h"
 #include "kernels/gemm/kernel.h"
 
@@ -38,8 +40,27 @@ struct QuantizedWeights {
   Index block = 0;  ///< the depth, unless scales change along it
 };
 
-/// What the codes will be multiplied by.
-enum class LeftType : std::uint8_t { floats, codes };
+/// Writes one row of an operand as floats, and returns a scale that its products are still to be given.
+/// Threads call it at once.
+using MakeRow = FunctionRef<float(Index row, float* values)>;
+
+/// Float weights that are made a column at a time, as they are packed.
+struct MadeWeights {
+  MakeRow make_column;
+  Index columns;
+  Index depth;
+  bool is_bf16;  ///< every value is exact in bfloat16, and is kept so. A bf16 kernel needs this.
+};
+
+/// What the weights will be multiplied by.
+enum class LeftType : std::uint8_t {
+  floats,
+  bf16,   ///< floats that are exact in bfloat16
+  codes,  ///< uint8
+  words   ///< int16
+};
+
+constexpr bool is_coded(LeftType left) { return left == LeftType::codes || left == LeftType::words; }
 
 /// The depth is cut into chunks, sized so that one panel's chunk stays in the first-level cache while the
 /// rows pass.
@@ -49,8 +70,11 @@ class PackedWeights {
  public:
   PackedWeights(RightMatrix<float> source, Index columns, Index depth,
                 const GemmKernel& kernel = float_kernel());
+  /// `recycler`, if given, supplies the memory.
+  PackedWeights(const MadeWeights& weights, const GemmKernel& kernel, ThreadPool& pool,
+                Recycler* recycler = nullptr);
   /// Weights stay one byte each in memory. A kernel with wider lanes gets them decoded, a chunk at a time.
-  PackedWeights(QuantizedWeights weights, const GemmKernel& kernel);
+  PackedWeights(QuantizedWeights weights, const GemmKernel& kernel, LeftType left = LeftType::codes);
 
   /// The fastest kernel for these weights.
   static const GemmKernel& choose_kernel(const QuantizedWeights& weights, LeftType left);
@@ -60,9 +84,10 @@ class PackedWeights {
   const GemmKernel& kernel() const { return *kernel_; }
   Index columns() const { return columns_; }
   Index depth() const { return depth_; }
-  bool is_quantized() const { return !scales_.empty(); }
+  LeftType left_type() const { return left_type_; }  ///< for an integer kernel
   bool has_zero_points() const { return !zero_points_.empty(); }
-  bool needs_decoding() const { return is_quantized() && kernel_->lane != Lane::u8i8x4; }
+  /// Null, or what a float kernel's sums are to be multiplied by, for each column.
+  const float* column_scales() const { return column_scales_.empty() ? nullptr : column_scales_.data(); }
 
   Index steps_per_chunk() const { return steps_per_chunk_; }
   /// Integer sums are turned into floats after this many chunks: where the scales change, or before they
@@ -82,8 +107,11 @@ class PackedWeights {
   }
 
  private:
-  PackedWeights(const GemmKernel& kernel, Index columns, Index depth, Index value_bytes);
+  PackedWeights(const GemmKernel& kernel, Index columns, Index depth, Index value_bytes,
+                Recycler* recycler = nullptr);
 
+  Index panel_bytes() const { return round_up(steps_, 2) * step_bytes_; }
+  void make_panel(const MadeWeights& weights, Index panel, float* buffer);
   void record_terms(const QuantizedWeights& weights);
   void trim_pairs(QuantizedWeights& weights);
 
@@ -92,11 +120,14 @@ class PackedWeights {
   Index depth_;
   Index steps_;
   Index padded_columns_;
-  Index step_bytes_;  // of one panel, as stored
+  Index value_bytes_;  // as stored: 1 for codes, 2 for bfloat16, 4 for floats
+  Index step_bytes_;   // of one panel, as stored
   Index steps_per_chunk_;
   Index chunks_per_sum_;
   Index block_ = 0;
-  std::shared_ptr<std::byte> panels_;  // [panel][step][column][value]
+  LeftType left_type_ = LeftType::floats;
+  std::shared_ptr<std::byte> panels_;  // [panel][step][column][value]; bfloat16 is always in steps of two
+  std::vector<float> column_scales_;
 
   // [sum][padded column] for an integer kernel, [block][padded column] for a float one
   std::vector<float> scales_;

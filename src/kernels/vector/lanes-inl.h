@@ -38,11 +38,11 @@ struct Whole {
   constexpr operator Index() const { return kLanes; }
 };
 
-/// Loads floats, or integers of 8 or 32 bits as int32. Lanes past `count` are zero.
+/// Loads floats, or integers of up to 32 bits as int32. Lanes past `count` are zero.
 template <class T>
 HWY_INLINE auto load(const T* source, Whole /*count*/ = {}) {
   const auto values = hn::LoadU(hn::Rebind<T, hn::ScalableTag<float>>(), source);
-  if constexpr (sizeof(T) == 1) {
+  if constexpr (sizeof(T) < 4) {
     return hn::PromoteTo(kInts, values);
   } else {
     return values;
@@ -55,11 +55,11 @@ HWY_INLINE auto load(const T* source, Index count) {
   return load(padded);
 }
 
-/// Stores floats or int32, or int32 clamped to bytes.
+/// Stores floats or int32, or int32 clamped to a narrower integer.
 template <class V, class T>
 HWY_INLINE void store(V values, T* target, Whole /*count*/ = {}) {
   const hn::Rebind<T, hn::ScalableTag<float>> tag;
-  if constexpr (sizeof(T) == 1) {
+  if constexpr (sizeof(T) < 4) {
     hn::StoreU(hn::DemoteTo(tag, values), tag, target);
   } else {
     hn::StoreU(values, tag, target);
@@ -71,6 +71,20 @@ HWY_INLINE void store(V values, T* target, Index count) {
   store(values, padded);
   std::memcpy(target, padded, count * sizeof(T));
 }
+
+// Masked moves spare the ends of runs of floats a trip through the stack.
+#if HWY_TARGET == HWY_AVX3
+HWY_INLINE Floats load(const float* source, Index count) {
+  return Floats{_mm512_maskz_loadu_ps(hn::FirstN(kFloats, count).raw, source)};
+}
+HWY_INLINE void store(Floats values, float* target, Index count) {
+  _mm512_mask_storeu_ps(target, hn::FirstN(kFloats, count).raw, values.raw);
+}
+#elif HWY_TARGET == HWY_AVX2
+HWY_INLINE Floats load(const float* source, Index count) {
+  return Floats{_mm256_maskload_ps(source, hn::FirstN(kInts, count).raw)};
+}
+#endif
 
 /// Stores four vectors of codes from 0 to 255, one after another. Packing them together saves most shuffles.
 HWY_INLINE void store_bytes(Ints a, Ints b, Ints c, Ints d, std::uint8_t* target) {
@@ -168,14 +182,14 @@ HWY_INLINE Floats clamp_to_number(Floats x, Floats low, Floats high) {
 /// Adding this to a float below 2^22 rounds it to even, and leaves the integer in the low bits of the sum.
 inline constexpr float kRoundingShift = 0x1.8p23F;
 
-/// `encode` of formats/scaling.h, for codes from 0 to 255. Clamping the values to `bounds` first costs
-/// nothing more.
+/// `encode` of formats/scaling.h. Clamping the values to `bounds` first costs nothing more.
 class Encoder {
  public:
-  HWY_INLINE explicit Encoder(Scaling scaling, Range bounds = {-kInfinity, kInfinity})
+  HWY_INLINE explicit Encoder(Scaling scaling, Range bounds = {-kInfinity, kInfinity},
+                              CodeRange codes = {0, 255})
       : inverse_(splat(1 / scaling.scale)),
-        low_(splat(static_cast<float>(-scaling.zero_point))),
-        high_(splat(static_cast<float>(255 - scaling.zero_point))),
+        low_(splat(static_cast<float>(codes.lowest - scaling.zero_point))),
+        high_(splat(static_cast<float>(codes.highest - scaling.zero_point))),
         scale_(splat(scaling.scale)),
         zero_point_(hn::Set(kInts, scaling.zero_point)) {
     low_ = clamp_to_number(hn::Mul(splat(bounds.low), inverse_), low_, high_);

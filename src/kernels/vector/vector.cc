@@ -113,6 +113,24 @@ HWY_INLINE Floats scale_and_mask(const float* x, float scale, const float* mask,
   store_codes(n, codes, [&](Index i, auto count) HWY_ATTR { return encoder.encode(load(x + i, count)); });
 }
 
+// Ties go to even, and NaN stays NaN.
+HWY_INLINE Floats round_to_bf16(Floats x) {
+  const Ints bits =
+      hn::BitCast(kInts, hn::IfThenElse(hn::Eq(x, x), x, splat(std::numeric_limits<float>::quiet_NaN())));
+  const Ints half = hn::Add(hn::Set(kInts, 0x7fff), hn::And(hn::ShiftRight<16>(bits), hn::Set(kInts, 1)));
+  return hn::BitCast(kFloats, hn::And(hn::Add(bits, half), hn::Set(kInts, ~0xffff)));
+}
+
+[[gnu::flatten]] void split(const float* x, float* y, Index stride, Index n) {
+  for_each_vector(n, [&](Index i, auto count) HWY_ATTR {
+    const Floats value = load(x + i, count);
+    const Floats high = round_to_bf16(value);
+    store(high, y + i, count);
+    store(high, y + stride + i, count);
+    store(round_to_bf16(hn::Sub(value, high)), y + 2 * stride + i, count);
+  });
+}
+
 HWY_INLINE void transpose_4x4(const float* x, Index x_stride, float* y, Index y_stride) {
   using Four = std::uint32_t __attribute__((vector_size(16), aligned(4), may_alias));
   const auto row = [&](Index i) HWY_ATTR { return *reinterpret_cast<const Four*>(x + i * x_stride); };
@@ -171,7 +189,8 @@ HWY_INLINE void transpose_8x4(const float* x, Index x_stride, float* y, Index y_
   }
 }
 
-constexpr VectorKernels kKernels = {activate, combine, shifted_exp, normalize, range, quantize, transpose};
+constexpr VectorKernels kKernels = {activate, combine,  shifted_exp, normalize,
+                                    range,    quantize, split,       transpose};
 
 }  // namespace
 }  // namespace bitwright::HWY_NAMESPACE

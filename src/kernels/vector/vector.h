@@ -37,6 +37,14 @@ struct Moments {
   float inverse_deviation;
 };
 
+/// The split operand of `depth` values is [hi | hi | lo | 1 | 0...], in whole tiles of 32.
+constexpr Index split_width(Index depth) { return round_up(3 * depth + 1, 32); }
+
+/// Writes the [1 | 0...] of a row of it.
+inline void write_split_tail(float* row, Index depth) {
+  for (Index i = 3 * depth; i < split_width(depth); ++i) row[i] = i == 3 * depth ? 1 : 0;
+}
+
 struct VectorKernels {
   void (*activate)(const Activation& activation, const float* x, float* y, Index n);
 
@@ -58,6 +66,10 @@ struct VectorKernels {
 
   /// Equal to `encode` in formats/scaling.h, for codes from 0 to 255.
   void (*quantize)(const float* x, Scaling scaling, std::uint8_t* codes, Index n);
+
+  /// Writes hi at y and at y + stride, and lo at y + 2 * stride. hi is x rounded to bfloat16, and lo is x -
+  /// hi rounded likewise.
+  void (*split)(const float* x, float* y, Index stride, Index n);
 
   /// y[column * y_stride + row] = x[row * x_stride + column]. It moves bits, so any 32-bit type may use it.
   void (*transpose)(const float* x, Index x_stride, float* y, Index y_stride, Index rows, Index columns);

@@ -13,7 +13,7 @@ void lower_call(Editor& editor, const Node& node) {
   spec.bias = constant_input(editor, node, 4);
   const std::string activations = Attributes(node).choice("activations", {"f32", "uint8", "int8"});
   if (activations != "f32") spec.input_mode = LayerInputMode::measured;
-  if (activations == "int8") spec.input_rule = ScaleRule::symmetric;
+  if (activations == "int8") spec.input_format.scale_rule = ScaleRule::symmetric;
   place_layer(editor, node, node, spec, {node.inputs[0]});
 }
 

@@ -37,6 +37,11 @@ std::optional<Scaling> unsigned_scaling(const Editor& editor, const Node& node);
 /// The same codes as a value of int8, moved up by 128 into uint8.
 std::string shift_to_unsigned(Editor& editor, const std::string& codes);
 
+/// Replaces `node`, a linear layer of its first input, with one product of the split operand. `weights` are
+/// float32 [outputs, inputs].
+void lower_split_linear(Editor& editor, const Node& node, const Constant& weights,
+                        const std::optional<Constant>& bias);
+
 /// A node for a layer. Its spec is its one attribute.
 Node layer_node(LayerSpec spec, std::vector<std::string> inputs, std::string output);
 /// The spec of a product's or a convolution's node, with nothing fused yet.
