@@ -1,0 +1,28 @@
+// What a plan means for a Tenstorrent card: ttnn's settings, the estimated cost, and what the user must be
+// told.
+#pragma once
+
+#include "bitwright/tenstorrent.h"
+#include "quantize/annotate.h"
+#include "quantize/card.h"
+
+namespace bitwright {
+
+/// The card that a target names. Absent for "" and "tenstorrent", which leave the choice to the plan's
+/// device.
+std::optional<Card> find_target(const std::string& target);
+
+/// Absent if no layer runs on the matrix engine. `graph` is the one that was annotated. Its free axes take
+/// their sizes from `sample`, or if that is empty from made-up inputs. What cannot be estimated, and a model
+/// that does not fit, are added to `warnings`.
+std::optional<TenstorrentReport> report_for_card(const Graph& graph, const Annotations& annotations,
+                                                 const std::optional<Card>& target, const TensorMap& sample,
+                                                 std::vector<std::string>& warnings);
+
+/// Warns of the approximate mode, and of layers that break the constraint of the fused gate and residual.
+void warn_of_engine_settings(const Graph& graph, Annotations& annotations);
+
+/// The warning of the approximate mode, for a model whose plan has been applied already.
+std::vector<std::string> engine_warnings(const Graph& graph);
+
+}  // namespace bitwright
