@@ -27,7 +27,8 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=
 
 include(cmake/Dependencies.cmake)
 include(cmake/EmbedPlans.cmake)
-embed_plans(${PROJECT_BINARY_DIR}/generated/builtin_plans.inc)
+embed_toml(${PROJECT_SOURCE_DIR}/plans ${PROJECT_BINARY_DIR}/generated/builtin_plans.inc)
+embed_toml(${PROJECT_SOURCE_DIR}/devices ${PROJECT_BINARY_DIR}/generated/builtin_devices.inc)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.cc)
 add_library(bitwright STATIC ${library_sources})

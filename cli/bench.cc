@@ -122,12 +122,13 @@ void bench_command(const Arguments& arguments) {
   std::vector<StepTime> steps;
   if (arguments.profile) steps = session.profile(batch.arrays, static_cast<int>(times.size()));
 
+  print_warnings(session.warnings());
   if (arguments.json) {
     Json::Fields fields = {{"threads", session.threads()}, {"instruction_set", instruction_set()},
                            {"measured_on", batch.origin},  {"inputs", batch.arrays},
                            {"load_ms", load_ms},           {"runs", times.size()},
                            {"best_ms", best_ms},           {"median_ms", median_ms},
-                           {"peak_memory_bytes", memory}};
+                           {"peak_memory_bytes", memory},  {"warnings", session.warnings()}};
     if (arguments.profile) add_profile(steps, fields);
     return Json::object(fields).print();
   }

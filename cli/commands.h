@@ -13,6 +13,7 @@ struct Arguments {
   std::string other;
   std::string output;
   std::string plan;
+  std::string target;
   std::string input;
   std::string calib;
   std::string eval;

@@ -12,8 +12,12 @@ void compare_command(const Arguments& arguments) {
               {.threads = arguments.threads, .progress = progress.callback()});
   progress.erase();
 
+  print_warnings(result.warnings);
   if (arguments.json) {
-    return Json::object({{"samples", result.samples}, {"outputs", result.outputs}, {"layers", result.layers}})
+    return Json::object({{"samples", result.samples},
+                         {"outputs", result.outputs},
+                         {"layers", result.layers},
+                         {"warnings", result.warnings}})
         .print();
   }
   fmt::print("{} against {}, on {}:\n", arguments.other, arguments.model, counted(result.samples, "sample"));

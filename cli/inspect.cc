@@ -2,6 +2,7 @@
 
 #include "commands.h"
 #include "json.h"
+#include "tenstorrent.h"
 #include "text.h"
 
 namespace bitwright::cli {
@@ -56,6 +57,8 @@ void print_summary(const ModelSummary& summary, const Arguments& arguments) {
   if (!summary.roles.empty()) print_roles(summary.roles);
   if (!summary.saved_plan.empty()) fmt::print("\nWritten with this plan:\n\n{}\n", summary.saved_plan);
   if (!summary.layers.empty()) print_layers(arguments.plan, summary.layers);
+  if (summary.tenstorrent) print_card_layers(*summary.tenstorrent);
+  if (summary.tenstorrent) print_card_summary(*summary.tenstorrent);
   if (!summary.unsupported.empty()) fmt::print("\nNot supported:\n");
   for (const std::string& message : summary.unsupported) fmt::print("  {}\n", message);
 }
@@ -63,7 +66,7 @@ void print_summary(const ModelSummary& summary, const Arguments& arguments) {
 }  // namespace
 
 void inspect_command(const Arguments& arguments) {
-  const ModelSummary summary = inspect(arguments.model, arguments.plan);
+  const ModelSummary summary = inspect(arguments.model, arguments.plan, arguments.target);
   print_warnings(summary.warnings);
   if (!arguments.json) return print_summary(summary, arguments);
   Json::object({{"producer", summary.producer},
@@ -77,6 +80,7 @@ void inspect_command(const Arguments& arguments) {
                 {"saved_plan", summary.saved_plan},
                 {"roles", summary.roles},
                 {"layers", summary.layers},
+                {"tenstorrent", card_json(summary.tenstorrent)},
                 {"warnings", summary.warnings}})
       .print();
 }

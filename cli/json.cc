@@ -21,6 +21,12 @@ Json Json::integer(std::int64_t number) {
   return result;
 }
 
+Json Json::boolean(bool value) {
+  Json result;
+  *result.value_ = value;
+  return result;
+}
+
 Json Json::array(const std::vector<Json>& values) {
   Json result;
   *result.value_ = nlohmann::ordered_json::array();
@@ -40,6 +46,7 @@ Json::Json(const Accuracy& accuracy)
                    {"sqnr", accuracy.sqnr},
                    {"cosine", accuracy.cosine},
                    {"pcc", accuracy.pcc},
+                   {"gain", accuracy.gain},
                    {"max_error", accuracy.max_error},
                    {"top1", accuracy.top1}})) {}
 

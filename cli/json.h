@@ -34,6 +34,7 @@ class Json {
 
   using Fields = std::vector<std::pair<std::string, Json>>;
   static Json object(const Fields& fields);
+  static Json boolean(bool value);
 
   /// To standard output. Bytes that are not UTF-8 become U+FFFD.
   void print() const;

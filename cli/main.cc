@@ -87,6 +87,7 @@ class Subcommand {
 
 void add_subcommands(CLI::App& app, Arguments& args) {
   const std::string plan_at_load = "Apply a plan that needs no data to a float model";
+  const std::string target = "The card to estimate for: wormhole, blackhole or a file (default: the plan's)";
 
   Subcommand(app, args, quantize_command, "quantize",
              "Write a smaller, faster model, and measure what it lost", R"(
@@ -99,6 +100,7 @@ void add_subcommands(CLI::App& app, Arguments& args) {
       .option("--plan", args.plan, "NAME|FILE", "A built-in plan or a TOML file (default: int8)")
       .option("--calib", args.calib, "DATA", "Samples that set the activations' scales")
       .option("--eval", args.eval, "DATA", "Samples on which to measure accuracy")
+      .option("--target", args.target, "NAME|FILE", target)
       .computes();
 
   Subcommand(app, args, run_command, "run", "Run a model, and save its outputs", R"(
@@ -128,9 +130,11 @@ void add_subcommands(CLI::App& app, Arguments& args) {
 
   Subcommand(app, args, inspect_command, "inspect", "Describe a model, and what a plan would do to it", R"(
   bitwright inspect model.onnx
-  bitwright inspect model.onnx --plan int8)")
+  bitwright inspect model.onnx --plan int8
+  bitwright inspect model.onnx --plan tenstorrent/default --json)")
       .required("MODEL", args.model, "", "The ONNX model")
-      .option("--plan", args.plan, "NAME|FILE", "Show which rule claims each layer");
+      .option("--plan", args.plan, "NAME|FILE", "Show which rule claims each layer")
+      .option("--target", args.target, "NAME|FILE", target);
 
   Subcommand(app, args, plans_command, "plans", "List the built-in plans, or print one as TOML", R"(
   bitwright plans

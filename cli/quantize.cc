@@ -3,6 +3,7 @@
 #include "commands.h"
 #include "json.h"
 #include "progress.h"
+#include "tenstorrent.h"
 #include "text.h"
 
 namespace bitwright::cli {
@@ -32,13 +33,15 @@ void print_report(const Report& report, const std::string& output) {
       fmt::print("  Give --eval DATA to measure on real, unseen samples.\n");
   }
   print_float_layers(report.layers);
+  if (report.tenstorrent) print_card_summary(*report.tenstorrent);
 }
 
 }  // namespace
 
 void quantize_command(const Arguments& arguments) {
   ProgressLine progress;
-  QuantizeOptions options{.threads = arguments.threads, .progress = progress.callback()};
+  QuantizeOptions options{
+      .threads = arguments.threads, .progress = progress.callback(), .target = arguments.target};
   if (!arguments.plan.empty()) options.plan = arguments.plan;
   if (!arguments.calib.empty()) options.calib = Data::from_path(arguments.calib, arguments.images);
   if (!arguments.eval.empty()) options.eval = Data::from_path(arguments.eval, arguments.images);
@@ -57,6 +60,7 @@ void quantize_command(const Arguments& arguments) {
                 {"measured_on", report.measured_on},
                 {"outputs", report.outputs},
                 {"layers", report.layers},
+                {"tenstorrent", card_json(report.tenstorrent)},
                 {"warnings", report.warnings}})
       .print();
 }

@@ -93,7 +93,7 @@ void run_command(const Arguments& arguments) {
   data.for_each(session.get_inputs(), run_batch, Stacks::whole);
   progress.erase();
 
-  std::vector<std::string> warnings;
+  std::vector<std::string> warnings = session.warnings();
   const TensorMap arrays = join_all(std::move(outputs), warnings);
   defer_signals();
   save_npz(arguments.output, arrays);

@@ -49,11 +49,13 @@ std::string type_text(const Tensor& tensor) {
 
 void print_accuracy(std::string_view heading, const std::vector<Accuracy>& rows) {
   const bool has_top1 = std::ranges::any_of(rows, [](const Accuracy& row) { return row.top1.has_value(); });
-  Table table("lrrrr");
-  table.add({std::string(heading), "SQNR", "cosine", "max error", has_top1 ? "same top-1" : ""});
+  Table table("lrrrrrr");
+  table.add(
+      {std::string(heading), "SQNR", "cosine", "PCC", "gain", "max error", has_top1 ? "same top-1" : ""});
   for (const Accuracy& row : rows) {
     table.add({row.name, std::isinf(row.sqnr) && row.sqnr > 0 ? "exact" : fmt::format("{:.1f} dB", row.sqnr),
-               fmt::format("{:.6f}", row.cosine), fmt::format("{:.3g}", row.max_error),
+               fmt::format("{:.6f}", row.cosine), fmt::format("{:.6f}", row.pcc),
+               fmt::format("{:.4f}", row.gain), fmt::format("{:.3g}", row.max_error),
                row.top1 ? fmt::format("{:.1f}%", 100 * *row.top1) : ""});
   }
   table.print();

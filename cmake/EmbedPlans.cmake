@@ -1,7 +1,6 @@
-# Writes `output`: one C++ initializer {name, TOML text} for each file under plans/, sorted by name.
-# Adding or editing a plan makes the next build configure again.
-function(embed_plans output)
-  set(folder ${PROJECT_SOURCE_DIR}/plans)
+# Writes `output`: one C++ initializer {name, TOML text} for each file under `folder`, sorted by name.
+# Adding or editing a file makes the next build configure again.
+function(embed_toml folder output)
   file(GLOB_RECURSE names CONFIGURE_DEPENDS RELATIVE ${folder} ${folder}/*.toml)
   list(TRANSFORM names REPLACE "\\.toml$" "")
   list(SORT names)

@@ -31,12 +31,15 @@ struct ModelSummary {
   std::vector<std::string> unsupported;           ///< one message for each thing that we cannot run
   std::string saved_plan;                         ///< the TOML of the plan that wrote the file, if one did
   std::vector<LayerRole> roles;
-  std::vector<LayerPlan> layers;  ///< what the plan given to `inspect` would do
+  std::vector<LayerPlan> layers;                 ///< what the plan given to `inspect` would do
+  std::optional<TenstorrentReport> tenstorrent;  ///< if that plan uses their arithmetic
   std::vector<std::string> warnings;
 };
 
 /// Describes a model without running it. `plan` is empty, a built-in plan's name, or a plan file.
-ModelSummary inspect(const std::filesystem::path& model, const std::string& plan = {});
+/// `target` is as for `quantize`.
+ModelSummary inspect(const std::filesystem::path& model, const std::string& plan = {},
+                     const std::string& target = {});
 
 struct PlanInfo {
   std::string name;

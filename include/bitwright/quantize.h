@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "bitwright/data.h"
+#include "bitwright/tenstorrent.h"
 
 namespace bitwright {
 
@@ -21,6 +22,7 @@ struct Accuracy {
   double sqnr = 0;  ///< dB; infinite where the two are equal
   double cosine = 0;
   double pcc = 0;
+  double gain = 1;  ///< the multiple of the reference that fits best; PCC and cosine are blind to it
   double max_error = 0;
   std::optional<double> top1;  ///< agreement of the largest entry, for outputs of shape [samples, classes]
 };
@@ -43,6 +45,7 @@ struct QuantizeOptions {
   std::optional<Data> eval;
   int threads = 0;
   Progress progress;
+  std::string target;  ///< the device to estimate for, by name or file; empty for the plan's own
 };
 
 /// The result of `quantize`. Accuracy comes from loading the written file and running it.
@@ -55,6 +58,7 @@ struct Report {
   std::string measured_on;  ///< "evaluation samples", "calibration samples" or "made-up inputs"
   std::vector<Accuracy> outputs;
   std::vector<LayerPlan> layers;
+  std::optional<TenstorrentReport> tenstorrent;  ///< if the plan uses that arithmetic
   std::vector<std::string> warnings;
 };
 
@@ -71,6 +75,7 @@ struct Comparison {
   std::int64_t samples = 0;
   std::vector<Accuracy> outputs;
   std::vector<Accuracy> layers;  ///< at the result of each layer that both models have, in order
+  std::vector<std::string> warnings;
 };
 
 /// Runs both models on `data`, with `reference` as the truth.

@@ -35,6 +35,8 @@ class Session {
   const std::vector<ValueInfo>& get_inputs() const;
   const std::vector<ValueInfo>& get_outputs() const;
   int threads() const;
+  /// What `inspect` would warn of in the plan, and whether the approximate mode is in use.
+  const std::vector<std::string>& warnings() const;
 
   /// Returns the named outputs, or all of them in the model's order if `output_names` is empty.
   std::vector<Tensor> run(const std::vector<std::string>& output_names, const TensorMap& inputs) const;

@@ -4,12 +4,25 @@ from . import _core
 from ._core import Error, instruction_set
 from ._data import ImageOptions
 from ._jobs import compare, formats, inspect, plans, quantize
-from ._results import Accuracy, Comparison, FormatInfo, LayerPlan, LayerRole, ModelSummary, PlanInfo, Report
+from ._results import (
+    Accuracy,
+    Comparison,
+    Cost,
+    FormatInfo,
+    LayerPlan,
+    LayerRole,
+    ModelSummary,
+    PlanInfo,
+    Report,
+    TenstorrentReport,
+    TtnnSettings,
+)
 from ._session import Session, ValueInfo
 
 __all__ = [
     "Accuracy",
     "Comparison",
+    "Cost",
     "Error",
     "FormatInfo",
     "ImageOptions",
@@ -19,6 +32,8 @@ __all__ = [
     "PlanInfo",
     "Report",
     "Session",
+    "TenstorrentReport",
+    "TtnnSettings",
     "ValueInfo",
     "compare",
     "formats",

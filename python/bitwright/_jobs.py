@@ -21,6 +21,7 @@ def quantize(
     plan: StrPath = "int8",
     calib: Data | None = None,
     eval: Data | None = None,
+    target: StrPath = "",
     images: ImageOptions | None = None,
     threads: int = 0,
     progress: Progress | None = None,
@@ -32,6 +33,7 @@ def quantize(
         calib: samples that set the activations' scales. It may be a path, a dict of arrays by input name,
             an iterable of such dicts (read once, one at a time), or ONNX Runtime's CalibrationDataReader.
         eval: samples on which to measure accuracy, in the same forms.
+        target: the card to estimate for: "wormhole", "blackhole" or a device file. By default, the plan's.
         images: how to prepare the files of an image folder.
         threads: 0 uses every core that the process may run on.
         progress: called with (stage, done, total), where total is 0 if it is not known.
@@ -39,7 +41,9 @@ def quantize(
     """
     calib_data = None if calib is None else to_data(calib, images)
     eval_data = None if eval is None else to_data(eval, images)
-    native = _core.quantize(model, output, os.fspath(plan), calib_data, eval_data, threads, progress)
+    native = _core.quantize(
+        model, output, os.fspath(plan), calib_data, eval_data, threads, progress, os.fspath(target)
+    )
     report = copy_record(Report, native)
     for message in report.warnings:
         warnings.warn(message, stacklevel=2)
@@ -59,9 +63,10 @@ def compare(
     return copy_record(Comparison, _core.compare(reference, other, to_data(data, images), threads, progress))
 
 
-def inspect(model: StrPath, *, plan: StrPath | None = None) -> ModelSummary:
+def inspect(model: StrPath, *, plan: StrPath | None = None, target: StrPath = "") -> ModelSummary:
     """Describes a model without running it and, given a plan, what that would do to each layer."""
-    return copy_record(ModelSummary, _core.inspect(model, "" if plan is None else os.fspath(plan)))
+    native = _core.inspect(model, "" if plan is None else os.fspath(plan), os.fspath(target))
+    return copy_record(ModelSummary, native)
 
 
 def plans() -> list[PlanInfo]:

@@ -18,6 +18,8 @@ class Accuracy:
     """In dB; infinite where the two are equal."""
     cosine: float
     pcc: float
+    gain: float
+    """The multiple of the reference that fits best; PCC and cosine are blind to it."""
     max_error: float
     top1: float | None
     """Agreement of the largest entry, for outputs of shape [samples, classes]."""
@@ -40,6 +42,46 @@ class LayerPlan:
 
 
 @dataclass(frozen=True)
+class TtnnSettings:
+    """One layer's settings, in ttnn's own terms. docs/tenstorrent.md describes the fields."""
+
+    role: str
+    weight_dtype: str | None
+    bias_dtype: str | None
+    activation_dtype: str
+    output_dtype: str
+    math_fidelity: str
+    fp32_dest_acc_en: bool
+    packer_l1_acc: bool
+    k_block_tiles: int | None
+    k_chunk_size: int | None
+    emulation: str
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What a layer, or a whole model, is estimated to cost on a card. Nothing here was measured."""
+
+    name: str
+    cycles: int
+    bytes_moved: int
+    weight_bytes: int
+    allocated_bytes: int
+    free_bytes: int
+
+
+@dataclass(frozen=True)
+class TenstorrentReport:
+    """What a plan that uses Tenstorrent's matrix engine means for a card."""
+
+    notes: list[str]
+    settings: dict[str, TtnnSettings]
+    """By PyTorch module name."""
+    estimate: Cost
+    layer_estimates: list[Cost]
+
+
+@dataclass(frozen=True)
 class Report:
     """The result of `quantize`. Accuracy comes from loading the written file and running it."""
 
@@ -52,16 +94,20 @@ class Report:
     """One of "evaluation samples", "calibration samples" and "made-up inputs"."""
     outputs: list[Accuracy]
     layers: list[LayerPlan]
+    tenstorrent: TenstorrentReport | None
     warnings: list[str]
 
     def __str__(self) -> str:
         ratio = self.output_bytes / self.source_bytes
         lines = [f"{self.plan}: {self.source_bytes:,} -> {self.output_bytes:,} bytes ({ratio:.2f})"]
         lines += [
-            f"{output.name}: {output.sqnr:.1f} dB, cosine {output.cosine:.6f}, on {self.measured_on}"
+            f"{output.name}: {output.sqnr:.1f} dB, cosine {output.cosine:.6f}, PCC {output.pcc:.6f}, "
+            f"gain {output.gain:.4f}, on {self.measured_on}"
             for output in self.outputs
         ]
         lines += [f"{layer.name} stays float: {layer.reason}" for layer in self.layers if layer.reason]
+        if self.tenstorrent:
+            lines += self.warnings + self.tenstorrent.notes
         return "\n".join(lines)
 
 
@@ -71,6 +117,7 @@ class Comparison:
     outputs: list[Accuracy]
     layers: list[Accuracy]
     """At the result of each layer that both models have, in order."""
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -101,6 +148,7 @@ class ModelSummary:
     roles: list[LayerRole]
     layers: list[LayerPlan]
     """What the plan given to `inspect` would do."""
+    tenstorrent: TenstorrentReport | None
     warnings: list[str]
 
 
@@ -120,7 +168,18 @@ class FormatInfo:
 
 
 Record = TypeVar(
-    "Record", Accuracy, LayerPlan, LayerRole, Report, Comparison, ModelSummary, PlanInfo, FormatInfo
+    "Record",
+    Accuracy,
+    LayerPlan,
+    LayerRole,
+    Report,
+    Comparison,
+    ModelSummary,
+    PlanInfo,
+    FormatInfo,
+    TtnnSettings,
+    Cost,
+    TenstorrentReport,
 )
 
 
@@ -133,6 +192,14 @@ def _copy_field(value: object) -> Any:
     match value:
         case list():
             return [_copy_field(item) for item in value]
+        case dict():
+            return {key: _copy_field(item) for key, item in value.items()}
+        case _core.TtnnSettings():
+            return copy_record(TtnnSettings, value)
+        case _core.Cost():
+            return copy_record(Cost, value)
+        case _core.TenstorrentReport():
+            return copy_record(TenstorrentReport, value)
         case _core.Accuracy():
             return copy_record(Accuracy, value)
         case _core.LayerPlan():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,6 +64,8 @@ class Session:
         else:
             self._session = _core.Session(model, threads, plan_name)
         self._input_dtypes = {value.name: value.dtype for value in self._session.get_inputs()}
+        for message in self._session.warnings():
+            warnings.warn(message, stacklevel=2)
 
     @property
     def threads(self) -> int:

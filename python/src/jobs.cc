@@ -25,13 +25,14 @@ Data data_from_path(const fs::path& path, int resize, int crop, std::vector<floa
 
 Report run_quantize(const fs::path& model, const fs::path& output, const std::string& plan,
                     const std::optional<Data>& calib, const std::optional<Data>& eval, int threads,
-                    const std::optional<Progress>& progress) {
+                    const std::optional<Progress>& progress, const std::string& target) {
   return quantize(model, output,
                   {.plan = plan,
                    .calib = calib,
                    .eval = eval,
                    .threads = threads,
-                   .progress = interruptible(progress.value_or(nullptr))});
+                   .progress = interruptible(progress.value_or(nullptr)),
+                   .target = target});
 }
 
 Comparison run_compare(const fs::path& reference, const fs::path& other, const Data& data, int threads,
@@ -46,6 +47,7 @@ void bind_reports(nb::module_& module) {
       .def_ro("sqnr", &Accuracy::sqnr)
       .def_ro("cosine", &Accuracy::cosine)
       .def_ro("pcc", &Accuracy::pcc)
+      .def_ro("gain", &Accuracy::gain)
       .def_ro("max_error", &Accuracy::max_error)
       .def_ro("top1", &Accuracy::top1);
   nb::class_<LayerPlan>(module, "LayerPlan")
@@ -66,11 +68,40 @@ void bind_reports(nb::module_& module) {
       .def_ro("measured_on", &Report::measured_on)
       .def_ro("outputs", &Report::outputs)
       .def_ro("layers", &Report::layers)
+      .def_ro("tenstorrent", &Report::tenstorrent)
       .def_ro("warnings", &Report::warnings);
   nb::class_<Comparison>(module, "Comparison")
       .def_ro("samples", &Comparison::samples)
       .def_ro("outputs", &Comparison::outputs)
-      .def_ro("layers", &Comparison::layers);
+      .def_ro("layers", &Comparison::layers)
+      .def_ro("warnings", &Comparison::warnings);
+}
+
+void bind_tenstorrent(nb::module_& module) {
+  nb::class_<TtnnSettings>(module, "TtnnSettings")
+      .def_ro("role", &TtnnSettings::role)
+      .def_ro("weight_dtype", &TtnnSettings::weight_dtype)
+      .def_ro("bias_dtype", &TtnnSettings::bias_dtype)
+      .def_ro("activation_dtype", &TtnnSettings::activation_dtype)
+      .def_ro("output_dtype", &TtnnSettings::output_dtype)
+      .def_ro("math_fidelity", &TtnnSettings::math_fidelity)
+      .def_ro("fp32_dest_acc_en", &TtnnSettings::fp32_dest_acc_en)
+      .def_ro("packer_l1_acc", &TtnnSettings::packer_l1_acc)
+      .def_ro("k_block_tiles", &TtnnSettings::k_block_tiles)
+      .def_ro("k_chunk_size", &TtnnSettings::k_chunk_size)
+      .def_ro("emulation", &TtnnSettings::emulation);
+  nb::class_<Cost>(module, "Cost")
+      .def_ro("name", &Cost::name)
+      .def_ro("cycles", &Cost::cycles)
+      .def_ro("bytes_moved", &Cost::bytes_moved)
+      .def_ro("weight_bytes", &Cost::weight_bytes)
+      .def_ro("allocated_bytes", &Cost::allocated_bytes)
+      .def_ro("free_bytes", &Cost::free_bytes);
+  nb::class_<TenstorrentReport>(module, "TenstorrentReport")
+      .def_ro("notes", &TenstorrentReport::notes)
+      .def_ro("settings", &TenstorrentReport::settings)
+      .def_ro("estimate", &TenstorrentReport::estimate)
+      .def_ro("layer_estimates", &TenstorrentReport::layer_estimates);
 }
 
 void bind_descriptions(nb::module_& module) {
@@ -91,6 +122,7 @@ void bind_descriptions(nb::module_& module) {
       .def_ro("saved_plan", &ModelSummary::saved_plan)
       .def_ro("roles", &ModelSummary::roles)
       .def_ro("layers", &ModelSummary::layers)
+      .def_ro("tenstorrent", &ModelSummary::tenstorrent)
       .def_ro("warnings", &ModelSummary::warnings);
   nb::class_<PlanInfo>(module, "PlanInfo")
       .def_ro("name", &PlanInfo::name)
@@ -105,6 +137,7 @@ void bind_descriptions(nb::module_& module) {
 }  // namespace
 
 void bind_jobs(nb::module_& module) {
+  bind_tenstorrent(module);
   bind_reports(module);
   bind_descriptions(module);
   nb::class_<Data>(module, "Data")

@@ -83,6 +83,7 @@ void bind_session(nb::module_& module) {
       .def("get_inputs", &Session::get_inputs, nb::rv_policy::copy)
       .def("get_outputs", &Session::get_outputs, nb::rv_policy::copy)
       .def("threads", &Session::threads)
+      .def("warnings", &Session::warnings)
       .def("run", &Session::run, ReleaseGil());
   module.def("instruction_set", instruction_set);
   module.def("version", version);

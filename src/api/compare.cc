@@ -3,6 +3,7 @@
 #include "bitwright/quantize.h"
 #include "quantize/accuracy.h"
 #include "quantize/annotate.h"
+#include "quantize/card_report.h"
 #include "runtime/engine.h"
 #include "runtime/load.h"
 
@@ -86,7 +87,9 @@ Comparison compare(const std::filesystem::path& reference, const std::filesystem
   Subject truth(reference, first, layers, pool);
   Subject candidate(other, second, layers, pool);
 
-  Comparison comparison;
+  Comparison comparison{.warnings = engine_warnings(second)};
+  for (const std::string& warning : engine_warnings(first))
+    comparison.warnings.push_back("in the reference, " + warning);
   std::unordered_map<std::string, AccuracyMeter> output_meters;
   std::unordered_map<std::string, AccuracyMeter> layer_meters;
   const Index total = data.count(first.inputs).value_or(0);

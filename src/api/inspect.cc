@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "io/onnx.h"
+#include "quantize/card_report.h"
 #include "quantize/export.h"
 #include "quantize/layer_roles.h"
 #include "rewrite/import.h"
@@ -42,13 +43,16 @@ ModelSummary summarize(const Model& model) {
 
 }  // namespace
 
-ModelSummary inspect(const std::filesystem::path& model, const std::string& plan) {
+ModelSummary inspect(const std::filesystem::path& model, const std::string& plan, const std::string& target) {
+  if (plan.empty() && !target.empty()) fail("a target's estimate needs a plan");
+  const std::optional<Card> card = find_target(target);
   const std::optional<Plan> rules = plan.empty() ? std::nullopt : std::optional(load_plan(plan));
   return with_context(model.string(), [&] {
     Model loaded = read_onnx(model);
     ModelSummary summary = summarize(loaded);
     import_model(loaded);
     summary.unsupported = find_unsupported(loaded);
+    summary.warnings = engine_warnings(loaded.graph);
     if (!summary.unsupported.empty()) {
       if (rules)
         summary.warnings.emplace_back("the plan was not applied, as the model has unsupported parts");
@@ -60,6 +64,7 @@ ModelSummary inspect(const std::filesystem::path& model, const std::string& plan
     Annotations annotations = annotate(loaded.graph, *rules, true);
     summary.layers = annotations.describe();
     summary.warnings = std::move(annotations.warnings);
+    summary.tenstorrent = report_for_card(loaded.graph, annotations, card, {}, summary.warnings);
     return summary;
   });
 }

@@ -6,6 +6,7 @@
 #include "base/file.h"
 #include "io/onnx.h"
 #include "quantize/accuracy.h"
+#include "quantize/card_report.h"
 #include "quantize/convert.h"
 #include "quantize/export.h"
 #include "rewrite/import.h"
@@ -104,6 +105,7 @@ class Quantization {
       : options_(options),
         file_(source.string()),
         plan_(load_plan(options.plan)),
+        card_(find_target(options.target)),
         pool_(options.threads),
         source_(load_model(source)) {}
 
@@ -116,6 +118,7 @@ class Quantization {
     report_.output_bytes = with_context(output.string(), [&] { return write_onnx(model, staging.file()); });
     Model written = load_model(staging.file());
     with_context(file_, [&] { evaluate(std::move(written.graph)); });
+    report_.tenstorrent = report_for_card(source_.graph, annotations_, card_, sample_, report_.warnings);
     staging.commit();
     return std::move(report_);
   }
@@ -152,6 +155,7 @@ class Quantization {
     report_.layers = annotations.describe();
     report_.warnings = annotations.warnings;
     warn_if_little_changed(annotations);
+    annotations_ = annotations;
     return model;
   }
 
@@ -180,6 +184,7 @@ class Quantization {
     report_progress("checking", 0, 0);
     Evaluation evaluation(source_.graph, std::move(written), pool_);
     const auto measure = [&](const Batch& batch) {
+      if (sample_.empty()) sample_ = batch.arrays;
       evaluation.run_reference(batch);
       evaluation.run_written(batch);
     };
@@ -215,9 +220,12 @@ class Quantization {
   const QuantizeOptions& options_;
   std::string file_;
   Plan plan_;
+  std::optional<Card> card_;
   ThreadPool pool_;
   Model source_;
+  Annotations annotations_;
   KeptBatches kept_;
+  TensorMap sample_;  // the first batch that was measured; only its shapes stay valid
   Report report_;
 };
 

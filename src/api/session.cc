@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/cpu.h"
+#include "quantize/card_report.h"
 #include "quantize/export.h"
 #include "runtime/engine.h"
 #include "runtime/load.h"
@@ -10,12 +11,14 @@
 namespace bitwright {
 namespace {
 
-Engine make_engine(const std::filesystem::path& path, const SessionOptions& options, ThreadPool& pool) {
+Engine make_engine(const std::filesystem::path& path, const SessionOptions& options, ThreadPool& pool,
+                   std::vector<std::string>& warnings) {
   const std::optional<Plan> plan =
       options.plan.empty() ? std::nullopt : std::optional(load_plan(options.plan));
   Model model = load_model(path);
   return with_context(path.string(), [&] {
-    if (plan) apply_plan(model, *plan);
+    warnings = engine_warnings(model.graph);
+    if (plan) std::ranges::move(apply_plan(model, *plan), std::back_inserter(warnings));
     return Engine(std::move(model.graph), pool);
   });
 }
@@ -24,10 +27,11 @@ Engine make_engine(const std::filesystem::path& path, const SessionOptions& opti
 
 struct Session::State {
   State(const std::filesystem::path& path, const SessionOptions& options)
-      : file(path.string()), pool(options.threads), engine(make_engine(path, options, pool)) {}
+      : file(path.string()), pool(options.threads), engine(make_engine(path, options, pool, warnings)) {}
 
   std::string file;
   ThreadPool pool;
+  std::vector<std::string> warnings;
   Engine engine;
 };
 
@@ -40,6 +44,7 @@ Session::~Session() = default;
 const std::vector<ValueInfo>& Session::get_inputs() const { return state_->engine.inputs(); }
 const std::vector<ValueInfo>& Session::get_outputs() const { return state_->engine.outputs(); }
 int Session::threads() const { return state_->pool.threads(); }
+const std::vector<std::string>& Session::warnings() const { return state_->warnings; }
 
 std::vector<Tensor> Session::run(const std::vector<std::string>& output_names,
                                  const TensorMap& inputs) const {

@@ -5,6 +5,7 @@
 
 #include "formats/encode.h"
 #include "kernels/encode/encode.h"
+#include "kernels/engine/engine.h"
 #include "kernels/gemm/convert.h"
 #include "ops/operands.h"
 #include "ops/strided.h"
@@ -112,9 +113,9 @@ Index rows_sharing(const Shape& operand, const Shape& output) {
 class Layer final : public Op {
  public:
   explicit Layer(const LayerSpec& spec)
-      : spec_(spec),
-        shape_(spec.shape()),
-        filters_(pack_layer_weights(spec.kind, spec.weights, shape_, spec.left_type())) {
+      : spec_(spec), engine_{spec.arithmetic, spec.engine_output}, shape_(spec.shape()) {
+    if (spec.arithmetic.is_tenstorrent()) shape_.engine = &engine_;
+    filters_ = pack_layer_weights(spec.kind, spec.weights, shape_, spec.left_type());
     if (!spec.bias) return;
     bias_ = spec.bias->load();
     const bool joins_sums = bias_.dtype() == DType::i32 && is_coded(spec.left_type());
@@ -240,6 +241,7 @@ class Layer final : public Op {
   }
 
   LayerSpec spec_;
+  MatrixEngine engine_;
   FilterShape shape_;
   std::unique_ptr<Filters> filters_;
   Tensor bias_;

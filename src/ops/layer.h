@@ -40,7 +40,10 @@ struct LayerSpec {
   Scaling input_scaling = {};
   /// Any format for a rounded input. For a fixed or measured one, its codes: uint8 or int16.
   Format input_format = find_format("uint8");
+  /// Tenstorrent's engine adds the bias in its own way, and packs its results to `engine_output`, before the
+  /// other stages. Nothing else may be folded into its weights or its bias.
   Arithmetic arithmetic = {};
+  Format engine_output = {};
 
   // The stages of kernels/gemm/epilogue.h, in their order.
   std::optional<Constant> bias = {};      ///< float32 or, if codes are multiplied, int32

@@ -67,9 +67,9 @@ void AccuracyMeter::add_choices(std::span<const float> reference, std::span<cons
 }
 
 Accuracy AccuracyMeter::result(const std::string& name) const {
-  Accuracy accuracy{name, INFINITY, 1, 1, max_error_};
+  Accuracy accuracy{name, INFINITY, 1, 1, 1, max_error_};
   if (rows_ > 0) accuracy.top1 = static_cast<double>(agreeing_rows_) / static_cast<double>(rows_);
-  if (std::isinf(max_error_)) return {name, -INFINITY, 0, 0, max_error_, accuracy.top1};
+  if (std::isinf(max_error_)) return {name, -INFINITY, 0, 0, 0, max_error_, accuracy.top1};
   if (ee_ == 0) return accuracy;
   const double y = x_ + e_;
   const double xy = xx_ + xe_;
@@ -77,6 +77,7 @@ Accuracy AccuracyMeter::result(const std::string& name) const {
   accuracy.sqnr = 10 * std::log10(xx_ / ee_);
   accuracy.cosine = cosine(xy, xx_, yy);
   accuracy.pcc = cosine(xy - x_ * y / count_, xx_ - x_ * x_ / count_, yy - y * y / count_);
+  accuracy.gain = xx_ > 0 ? xy / xx_ : 0;
   return accuracy;
 }
 

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/dtype.h"
+#include "quantize/card_report.h"
 #include "rewrite/roles.h"
 
 namespace bitwright {
@@ -228,7 +229,9 @@ Annotations annotate(const Graph& graph, const Plan& plan, bool has_data) {
   for (const Rule& rule : plan.rules) {
     if (has_data || !rule.only_with_data) annotator.apply_rule(rule);
   }
-  return std::move(annotator).finish();
+  Annotations annotations = std::move(annotator).finish();
+  warn_of_engine_settings(graph, annotations);
+  return annotations;
 }
 
 }  // namespace bitwright

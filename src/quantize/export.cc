@@ -57,13 +57,14 @@ void require_no_calibration(const Annotations& annotations, const Plan& plan, st
        found->layer.name, advice);
 }
 
-void apply_plan(Model& model, const Plan& plan) {
+std::vector<std::string> apply_plan(Model& model, const Plan& plan) {
   Annotations annotations = annotate(model.graph, plan, false);
   require_no_calibration(annotations, plan, "quantize the model with --calib first, and run the result");
   convert(model.graph, annotations, {}, nullptr);
   prepare_for_export(model, plan);
   import_model(model);
   simplify(model.graph);
+  return std::move(annotations.warnings);
 }
 
 }  // namespace bitwright

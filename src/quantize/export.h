@@ -12,7 +12,8 @@ void prepare_for_export(Model& model, const Plan& plan);
 
 /// Quantizes a loaded model for running, exactly as if it had been written and loaded again.
 /// The plan must need no data.
-void apply_plan(Model& model, const Plan& plan);
+/// Returns the plan's warnings.
+std::vector<std::string> apply_plan(Model& model, const Plan& plan);
 
 /// Throws if some layer is to be calibrated. `advice` ends the message.
 void require_no_calibration(const Annotations& annotations, const Plan& plan, std::string_view advice);

@@ -41,7 +41,8 @@ class GemmFilters final : public Filters {
   ConvolutionPlan plan_product(const Window& window, Index images, int threads) const {
     const Index columns = groups_[0].columns();
     const Gemm gemm(groups_[0].kernel(),
-                    {images * window.output_pixels(), columns, shape_.depth(), shape_.groups}, threads);
+                    {images * window.output_pixels(), columns, shape_.depth(), shape_.groups}, threads,
+                    shape_.engine);
     const auto run = [=, this](const LeftOperand& input, const Epilogue& epilogue, ThreadPool& pool,
                                std::byte* scratch) {
       const auto product = [&](Index group) {
@@ -218,8 +219,10 @@ QuantizedWeights group_of(const QuantizedWeights& weights, Index group, Index gr
 }  // namespace
 
 std::unique_ptr<Filters> pack_filters(RightMatrix<float> weights, const FilterShape& shape) {
-  if (is_depthwise(shape)) return std::make_unique<DepthwiseFilters>(weights, shape);
-  if (suits_winograd(shape, LeftType::floats)) return pack_winograd_filters(weights, shape);
+  if (shape.engine == nullptr && is_depthwise(shape))
+    return std::make_unique<DepthwiseFilters>(weights, shape);
+  if (shape.engine == nullptr && suits_winograd(shape, LeftType::floats))
+    return pack_winograd_filters(weights, shape);
   const Index columns = shape.columns() / shape.groups;
   std::vector<PackedWeights> groups;
   for (Index group = 0; group < shape.groups; ++group, weights.data += columns * weights.column_stride) {
@@ -231,7 +234,8 @@ std::unique_ptr<Filters> pack_filters(RightMatrix<float> weights, const FilterSh
 std::unique_ptr<Filters> pack_linear_filters(RightMatrix<float> weights, const float* scales,
                                              const FilterShape& shape, LeftType left) {
   const Index count = shape.outputs * shape.inputs;
-  const GemmKernel& wanted = left == LeftType::bf16 ? bf16_kernel() : float_kernel();
+  const GemmKernel& wanted =
+      left == LeftType::bf16 && shape.engine == nullptr ? bf16_kernel() : float_kernel();
   // Halved weights must be widened again for a float kernel, which pays only if they come from beyond the
   // cache.
   const bool halving_pays =

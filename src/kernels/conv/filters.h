@@ -17,6 +17,8 @@ struct FilterShape {
   Index groups = 1;
   bool transposed = false;
   bool is_dense_3x3 = false;  ///< two spatial axes, with strides and dilations of 1
+  /// If set, it sums the products, by no other algorithm than the GEMM. It must outlive the filters.
+  const MatrixEngine* engine = nullptr;
 
   Index columns() const { return transposed ? outputs * taps : outputs; }
   Index depth() const { return inputs / groups * (transposed ? 1 : taps); }

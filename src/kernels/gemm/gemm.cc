@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/memory.h"
+#include "kernels/engine/engine.h"
 #include "kernels/gemm/convert.h"
 
 namespace bitwright {
@@ -93,9 +94,9 @@ struct Gemm::Workspace {
   }* packed;
   std::byte* panel;
   std::byte* sums;
-  std::byte* totals;           // floats, where a product has several integer sums
-  double* long_sums;           // for int16 rows
-  std::byte* transposed_rows;  // for the remainders
+  std::byte* totals;  // floats, where a product has several integer sums
+  double* long_sums;  // for int16 rows
+  std::byte* extra;   // the rows transposed for the remainders, or the matrix engine's own
   std::byte* rows;
 };
 
@@ -111,8 +112,9 @@ struct Gemm::Block {
   }
 };
 
-Gemm::Gemm(const GemmKernel& kernel, GemmSize size, int threads)
+Gemm::Gemm(const GemmKernel& kernel, GemmSize size, int threads, const MatrixEngine* engine)
     : kernel_(&kernel),
+      engine_(engine),
       size_(size),
       threads_(threads),
       row_blocks_(count_row_blocks(kernel, size, threads)),
@@ -124,10 +126,11 @@ Gemm::Gemm(const GemmKernel& kernel, GemmSize size, int threads)
       sums_bytes_(block_rows_ * sums_stride_ * kLaneBytes),
       panel_bytes_(std::max(chunk_steps(kernel), padded_rows(kernel, block_rows_)) * kernel.panel_width *
                    kLaneBytes),
-      transposed_bytes_(kernel.trims_pairs()
-                            ? round_up(padded_rows(kernel, block_rows_) * row_bytes(kernel, size), kLine)
-                            : 0),
-      thread_bytes_(kLine + panel_bytes_ + 4 * sums_bytes_ + transposed_bytes_ + packer_.scratch_bytes()) {}
+      extra_bytes_(
+          engine != nullptr      ? static_cast<Index>(engine_scratch_bytes(kernel, block_rows_, sums_stride_))
+          : kernel.trims_pairs() ? round_up(padded_rows(kernel, block_rows_) * row_bytes(kernel, size), kLine)
+                                 : 0),
+      thread_bytes_(kLine + panel_bytes_ + 4 * sums_bytes_ + extra_bytes_ + packer_.scratch_bytes()) {}
 
 Gemm::Workspace Gemm::workspace(std::byte* scratch, int thread) const {
   std::byte* const start = scratch + thread * thread_bytes_;
@@ -138,7 +141,7 @@ Gemm::Workspace Gemm::workspace(std::byte* scratch, int thread) const {
           sums + sums_bytes_,
           reinterpret_cast<double*>(sums + 2 * sums_bytes_),
           sums + 4 * sums_bytes_,
-          sums + 4 * sums_bytes_ + transposed_bytes_};
+          sums + 4 * sums_bytes_ + extra_bytes_};
 }
 
 void Gemm::run(FunctionRef<Product(Index)> product, ThreadPool& pool, std::byte* scratch) const {
@@ -158,7 +161,7 @@ void Gemm::run_task(Index task, FunctionRef<Product(Index)> product_at, const Wo
     *space.packed = {row_block, packer_.pack(product.left, weights, first_row, rows, space.rows)};
     if (weights != nullptr && !weights->remainders().empty()) {
       const RowBlock& left = space.packed->rows;
-      transpose_lanes(kernel_->isa, left.data, left.stride / kLaneBytes, space.transposed_rows,
+      transpose_lanes(kernel_->isa, left.data, left.stride / kLaneBytes, space.extra,
                       padded_rows(*kernel_, rows), rows,
                       ceil_div(size_.depth, values_per_step(kernel_->lane)));
     }
@@ -166,6 +169,7 @@ void Gemm::run_task(Index task, FunctionRef<Product(Index)> product_at, const Wo
   const Index first_column = task % column_blocks_ * block_columns_;
   const Block block{space.packed->rows, first_row, rows, first_column,
                     std::min(block_columns_, size_.columns - first_column)};
+  if (engine_ != nullptr) return finish_on_engine(product, block, space);
   const SumBlock sums = has_integer_sums(kernel_->lane) ? sum_integers(product, block, space)
                                                         : sum_floats(product, block, space);
   finish_kernel(kernel_->isa)(product.epilogue, sums);
@@ -189,6 +193,37 @@ SumBlock Gemm::sum_floats(const Product& product, const Block& block, const Work
                     scales != nullptr ? scales + block.first_column : nullptr, block.columns);
   }
   return block.sums(space.sums, sums_stride_);
+}
+
+void Gemm::finish_on_engine(const Product& product, const Block& block, const Workspace& space) const {
+  const PackedWeights& weights = *product.weights;
+  const Index width = kernel_->panel_width;
+  const auto piece = [&](Index panel, Index first, Index /*steps*/) {
+    panel += block.first_column / width;
+    const Index chunk = first / weights.steps_per_chunk();
+    const auto* const lanes = reinterpret_cast<const float*>(weights.lanes(panel, chunk, space.panel));
+    return EnginePanel{lanes + first % weights.steps_per_chunk() * width,
+                       upcoming(weights, block, panel, chunk)};
+  };
+  Epilogue epilogue = product.epilogue;
+  const float* const bias = std::exchange(epilogue.bias, nullptr);
+  sum_on_engine(*engine_, *kernel_,
+                {reinterpret_cast<const float*>(block.left.data), block.left.stride / kLaneBytes, block.rows,
+                 block.columns, size_.depth, piece, bias != nullptr ? bias + block.first_column : nullptr,
+                 reinterpret_cast<float*>(space.sums), sums_stride_},
+                space.extra);
+  finish_kernel(kernel_->isa)(epilogue, block.sums(space.sums, sums_stride_));
+}
+
+// After a chunk's last panel comes the next chunk, and after the last chunk most likely the next block.
+std::span<const std::byte> Gemm::upcoming(const PackedWeights& weights, const Block& block, Index panel,
+                                          Index chunk) const {
+  const Index width = kernel_->panel_width;
+  const Index next_column = (panel + 1) * width;
+  if (next_column < block.first_column + block.columns) return weights.stored(panel + 1, chunk);
+  if ((chunk + 1) * weights.steps_per_chunk() * values_per_step(kernel_->lane) < size_.depth)
+    return weights.stored(block.first_column / width, chunk + 1);
+  return weights.stored(next_column < size_.columns ? panel + 1 : 0, 0);
 }
 
 // There is one sum for each run of the depth over which the weights' scales stay the same.
@@ -241,7 +276,7 @@ void Gemm::start_with_remainders(const PackedWeights& weights, const Block& bloc
   const Index rows = padded_rows(*kernel_, block.rows);
   for (Index done = 0; done < block.columns; done += width) {
     const Index columns = std::min(width, block.columns - done);
-    kernel_->multiply_remainders({space.transposed_rows, rows, weights.remainders().data(),
+    kernel_->multiply_remainders({space.extra, rows, weights.remainders().data(),
                                   weights.remainder_starts(sum, block.first_column + done, columns),
                                   space.panel});
     transpose_lanes(kernel_->isa, space.panel, rows, space.sums + done * kLaneBytes, sums_stride_, columns,
@@ -277,11 +312,7 @@ void Gemm::add_chunk(const Product& product, const Block& block, Index chunk, bo
       pack_float_panel(*kernel_, part, job.columns, job.steps, reinterpret_cast<float*>(space.panel));
     } else {
       job.panel = weights->lanes(panel, chunk, space.panel);
-      // After a chunk's last panel comes the next chunk, and after the last chunk most likely the next block.
-      job.upcoming = panel + 1 < end_panel ? weights->stored(panel + 1, chunk)
-                     : steps_left > steps_per_chunk
-                         ? weights->stored(first_panel, chunk + 1)
-                         : weights->stored(end_panel * width < size_.columns ? end_panel : 0, 0);
+      job.upcoming = upcoming(*weights, block, panel, chunk);
     }
     kernel_->multiply(job);
   }

@@ -12,6 +12,8 @@
 
 namespace bitwright {
 
+struct MatrixEngine;
+
 struct Product {
   LeftOperand left;
   const PackedWeights* weights = nullptr;
@@ -32,7 +34,9 @@ struct GemmSize {
 /// The blocking for one size of problem.
 class Gemm {
  public:
-  Gemm(const GemmKernel& kernel, GemmSize size, int threads);
+  /// With an `engine`, which must outlive this, that sums the packed weights of a float32 kernel and adds the
+  /// bias.
+  Gemm(const GemmKernel& kernel, GemmSize size, int threads, const MatrixEngine* engine = nullptr);
 
   std::size_t scratch_bytes() const { return thread_bytes_ * threads_; }
 
@@ -47,15 +51,19 @@ class Gemm {
   Workspace workspace(std::byte* scratch, int thread) const;
   void run_task(Index task, FunctionRef<Product(Index)> product, const Workspace& space) const;
   SumBlock sum_floats(const Product& product, const Block& block, const Workspace& space) const;
+  void finish_on_engine(const Product& product, const Block& block, const Workspace& space) const;
   SumBlock sum_integers(const Product& product, const Block& block, const Workspace& space) const;
   void sum_words(const Product& product, const Block& block, Index sum, const Workspace& space) const;
   Index count_chunks(const Product& product) const;
+  std::span<const std::byte> upcoming(const PackedWeights& weights, const Block& block, Index panel,
+                                      Index chunk) const;
   void start_with_remainders(const PackedWeights& weights, const Block& block, Index sum,
                              const Workspace& space) const;
   void add_chunk(const Product& product, const Block& block, Index chunk, bool accumulate,
                  const Workspace& space) const;
 
   const GemmKernel* kernel_;
+  const MatrixEngine* engine_;
   GemmSize size_;
   int threads_;
   Index row_blocks_;
@@ -66,7 +74,7 @@ class Gemm {
   Index sums_stride_;  // elements
   Index sums_bytes_;
   Index panel_bytes_;
-  Index transposed_bytes_;
+  Index extra_bytes_;
   std::size_t thread_bytes_;
 };
 

@@ -42,7 +42,8 @@ class Chain {
   // known.
   void take_bias() {
     const Node* const add = editor_.sole_reader(result(), "Add");
-    if (add == nullptr || spec_.bias || !inputs_[kLayerResidual].empty()) return;
+    if (add == nullptr || spec_.bias || spec_.arithmetic.is_tenstorrent() || !inputs_[kLayerResidual].empty())
+      return;
     const Constant* const bias = editor_.constant(other_input(*add, result()));
     const Index most_rank = spec_.kind == LayerKind::linear ? 1 : rank_of(spec_.weights.values.shape());
     if (bias == nullptr || bias->shape().empty() || rank_of(bias->shape()) > most_rank ||
