@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +16,17 @@ Array = npt.NDArray[Any]
 
 # NumPy gives each of these values a byte. Tensors pack them, low bits first.
 _PACKED_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}
+
+_FLOAT_TYPES = {
+    "float32": "float32",
+    "f32": "float32",
+    "bfloat16": "bfloat16",
+    "bf16": "bfloat16",
+    "float16": "float16",
+    "f16": "float16",
+}
+
+_UNSIGNED = {2: np.uint16, 4: np.uint32}
 
 _DLPACK_TYPES = {
     0: "int{bits}",
@@ -31,6 +43,7 @@ _DLPACK_TYPES = {
 }
 
 
+@functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if hasattr(np, name + "_" if name == "bool" else name):
         return np.dtype(name)
@@ -40,11 +53,30 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return dtype
 
 
-def _from_dlpack(value: object) -> Array:
+@functools.cache
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """NumPy takes microseconds to spell it."""
+    return dtype.name
+
+
+def float_dtype(dtype: object, what: str) -> np.dtype[Any]:
+    """One of the three types that quantizers work in, from a name or from NumPy's or PyTorch's type."""
+    name = str(dtype).removeprefix("torch.")
+    if isinstance(dtype, type):
+        name = dtype_name(np.dtype(dtype))
+    if name not in _FLOAT_TYPES:
+        raise _core.Error(f"{what} must be float32, bfloat16 or float16; found {name}")
+    return numpy_dtype(_FLOAT_TYPES[name])
+
+
+def _from_dlpack(value: object, *, writable: bool = False) -> Array:
     try:
-        elements, code = _core.import_dlpack(value)
+        elements, code = (_core.import_writable_dlpack if writable else _core.import_dlpack)(value)
     except TypeError:
-        raise _core.Error("cannot read this array through DLPack; it must be in the CPU's memory") from None
+        verb = "write" if writable else "read"
+        raise _core.Error(
+            f"cannot {verb} this array through DLPack; it must be in the CPU's memory"
+        ) from None
     if code not in _DLPACK_TYPES:
         raise _core.Error(f"arrays of DLPack's type {code} are not supported")
     return elements.view(numpy_dtype(_DLPACK_TYPES[code].format(bits=8 * elements.itemsize)))
@@ -73,18 +105,56 @@ def _unpack(packed: Array, bits: int, count: int) -> Array:
     return np.packbits(low_bits, axis=1, bitorder="little")
 
 
-def to_tensor(value: object, declared_dtype: str | None = None) -> _core.Tensor:
-    """Shares the array's memory where its layout allows."""
+def as_array(value: object, declared_dtype: str | None = None) -> Array:
+    """Shares an array's memory."""
     if isinstance(value, np.ndarray | np.generic):
         array = np.asarray(value)
     elif hasattr(value, "__dlpack__"):
         array = _from_dlpack(value)
     else:
         array = _from_python(value, declared_dtype)
-    name = array.dtype.name
     if array.dtype.kind in "OSUT":
-        raise _core.Error(f"expected an array of numbers, found one of {name}")
-    if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
+        raise _core.Error(f"expected an array of numbers, found one of {array.dtype.name}")
+    return array
+
+
+def as_floats(value: object) -> Array:
+    """Lists and float64, NumPy's default, become float32."""
+    array = as_array(value, "float32")
+    return array.astype(np.float32) if dtype_name(array.dtype) == "float64" else array
+
+
+def as_writable(value: object, what: str) -> Array:
+    if isinstance(value, np.ndarray):
+        if not value.flags.writeable:
+            raise _core.Error(f"{what} is read-only; pass an array that can be written")
+        return np.asarray(value)
+    if not hasattr(value, "__dlpack__"):
+        raise _core.Error(f"{what} must be a NumPy or DLPack array; found {type(value).__name__}")
+    return _from_dlpack(value, writable=True)
+
+
+def is_dense(array: Array) -> bool:
+    """Whether a tensor can share its memory."""
+    return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+
+
+def to_view(value: object) -> _core.TensorView:
+    """Floats with any strides, read in place."""
+    array = as_floats(value)
+    name = dtype_name(array.dtype)
+    if name not in _FLOAT_TYPES:
+        raise _core.Error(f"expected an array of float32, bfloat16 or float16; found one of {name}")
+    if not array.dtype.isnative or not array.view(_UNSIGNED[array.itemsize]).flags.aligned:
+        array = array.astype(numpy_dtype(name), order="C")
+    return _core.TensorView(name, array.view(_UNSIGNED[array.itemsize]))
+
+
+def to_tensor(value: object, declared_dtype: str | None = None) -> _core.Tensor:
+    """Shares the array's memory where its layout allows."""
+    array = as_array(value, declared_dtype)
+    name = dtype_name(array.dtype)
+    if not is_dense(array):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     codes = array.ravel().view(np.uint8)
     return _core.Tensor(

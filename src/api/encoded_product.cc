@@ -1,0 +1,139 @@
+#include "api/encoded_product.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "api/float_arrays.h"
+#include "api/quantized_tensor.h"
+#include "api/shared_pool.h"
+#include "formats/steps.h"
+#include "kernels/encode/encode.h"
+#include "kernels/gemm/gemm.h"
+
+namespace bitwright {
+namespace {
+
+constexpr Index kSplitTerms = 128;
+constexpr Index kTwoLevelTerms = 16;
+
+// The least and the greatest magnitude among the finite values other than zero.
+struct Magnitudes {
+  float least = std::numeric_limits<float>::max();
+  float greatest = 0;
+};
+
+Magnitudes magnitudes_of(std::span<const float> values) {
+  Magnitudes found;
+  for (const float value : values) {
+    if (value == 0 || !std::isfinite(value)) continue;
+    found = {std::min(found.least, std::abs(value)), std::max(found.greatest, std::abs(value))};
+  }
+  return found;
+}
+
+float least_block_scale(const Encoded& encoded, Index row) {
+  if (!encoded.format.has_blocks() || encoded.columns == 0) return 1;
+  const Index blocks = encoded.block_scales.shape()[1];
+  const Index first = encoded.block_scale_row(row) * blocks;
+  if (encoded.format.has_byte_scales()) {
+    const auto bytes = encoded.block_scales.values<std::uint8_t>().subspan(first, blocks);
+    return decode_scale(encoded.format, std::ranges::min(bytes));
+  }
+  return magnitudes_of(encoded.block_scales.values<float>().subspan(first, blocks)).least;
+}
+
+// The bf16 instruction takes denormal operands and sums as zero. Values of 2^-56 and up have no bit below
+// 2^-63, so all their products and sums are multiples of 2^-126, and none is denormal. Blocks of zeros have
+// the least scale of all, so a row whose scales leave a doubt is decoded to settle it.
+bool suits_bf16(const Encoded& encoded) {
+  constexpr float kLeastValue = 0x1p-56F;
+  constexpr float kLeastIntegerUnit = 0x1p-8F;  // no integer element counts in less of its block's scale
+  if (!is_exact_in_bf16(encoded.format)) return false;
+  const Element& element = encoded.format.element;
+  const float least_element = element.is_float() ? decode_minifloat(element.minifloat, 1) : kLeastIntegerUnit;
+  std::vector<float> values(encoded.columns);
+  for (Index row = 0; row < encoded.rows; ++row) {
+    if (least_block_scale(encoded, row) * least_element >= kLeastValue) continue;
+    decode_row(encoded, row, values.data());
+    int tiny = 0;
+    for (const float value : values) tiny |= static_cast<int>(value != 0) & (std::abs(value) < kLeastValue);
+    if (tiny != 0) return false;
+  }
+  return true;
+}
+
+// A sum of products of codes, times one moderate scale, neither overflows nor loses precision.
+bool has_moderate_outer_scales(const Encoded& encoded) {
+  if (!encoded.format.has_outer_scale()) return true;
+  const Magnitudes scales = magnitudes_of(encoded.outer_scales.values<float>());
+  return scales.least >= 0x1p-60F && scales.greatest <= 0x1p60F;
+}
+
+// Where the two operands' outer scales are applied.
+struct OuterScaling {
+  /// Before the sums, to the values. Otherwise they are applied after the sums, one after the other.
+  bool is_early = false;
+  /// After the sums, as this one factor.
+  std::optional<float> joint = {};
+};
+
+// NVFP4's outer scale is its global amax over this: 2688.
+float two_level_top(const Format& format) { return largest_finite(kE4m3) * largest_element(format); }
+
+bool is_scaled_by_global_amax(const Encoded& encoded) {
+  return is_two_level(encoded.format) && encoded.format.per == Grouping::tensor &&
+         encoded.outer_scale(0) == encoded.amax.values<float>()[0] / two_level_top(encoded.format);
+}
+
+OuterScaling choose_outer_scaling(const Encoded& left, const Encoded& right) {
+  if (is_scaled_by_global_amax(left) && is_scaled_by_global_amax(right)) {
+    const float joint = left.amax.values<float>()[0] * right.amax.values<float>()[0] /
+                        (two_level_top(left.format) * two_level_top(right.format));
+    if (std::isnormal(joint)) return {.joint = joint};
+  }
+  return {.is_early = !has_moderate_outer_scales(left) || !has_moderate_outer_scales(right)};
+}
+
+float decode_scaled_row(const Encoded& encoded, Index row, float* values) {
+  const float scale = decode_row(encoded, row, values);
+  for (Index i = 0; i < encoded.columns; ++i) values[i] *= scale;
+  return 1;
+}
+
+}  // namespace
+
+void multiply_encoded(const Encoded& left, const Encoded& right, bool use_split_accumulator,
+                      const Epilogue& epilogue) {
+  if (left.rows == 0 || right.rows == 0) return;
+  const OuterScaling scaling = choose_outer_scaling(left, right);
+  const auto decode_one = [&](const Encoded& encoded, Index row, float* values) {
+    return scaling.is_early ? decode_scaled_row(encoded, row, values) : decode_row(encoded, row, values);
+  };
+  const auto make_left = [&](Index row, float* values) {
+    return scaling.joint.value_or(decode_one(left, row, values));
+  };
+  const auto make_right = [&](Index row, float* values) {
+    const float scale = decode_one(right, row, values);
+    return scaling.joint ? 1 : scale;
+  };
+
+  const bool is_bf16 =
+      &bf16_kernel() != &float_kernel() && !scaling.is_early && suits_bf16(right) && suits_bf16(left);
+  const GemmKernel& kernel = is_bf16 ? bf16_kernel() : float_kernel();
+  ThreadPool& pool = shared_pool();
+  thread_local Recycler panels;
+  const bool is_recycled = byte_size(DType::f32, right.rows * right.columns) <= kMostRecycledBytes;
+  const PackedWeights weights(MadeWeights{make_right, right.rows, right.columns, is_bf16}, kernel, pool,
+                              is_recycled ? &panels : nullptr);
+
+  const MakeRow make_row = make_left;
+  Product product{.left = {.make_row = &make_row}, .weights = &weights, .epilogue = epilogue};
+  if (use_split_accumulator) product.slice = kSplitTerms;
+  if (is_two_level(left.format) && is_two_level(right.format)) product.slice = kTwoLevelTerms;
+  const Gemm gemm(kernel, {left.rows, right.rows, left.columns}, pool.threads());
+  thread_local Buffer scratch;
+  gemm.run([&](Index) { return product; }, pool, scratch.reserve(gemm.scratch_bytes()));
+}
+
+}  // namespace bitwright
