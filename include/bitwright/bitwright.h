@@ -5,5 +5,8 @@
 #include "bitwright/error.h"
 #include "bitwright/inspect.h"
 #include "bitwright/quantize.h"
+#include "bitwright/quantizer.h"
 #include "bitwright/session.h"
 #include "bitwright/tensor.h"
+#include "bitwright/tensor_view.h"
+#include "bitwright/threads.h"

@@ -1,9 +1,11 @@
 """Quantizes ONNX models, and runs them on the CPU."""
 
 from . import _core
-from ._core import Error, instruction_set
+from ._core import Error, get_threads, instruction_set, set_threads
 from ._data import ImageOptions
 from ._jobs import compare, formats, inspect, plans, quantize
+from ._quantized_tensor import QuantizedTensor
+from ._quantizer import DelayedScaling, Quantizer, qgemm
 from ._results import (
     Accuracy,
     Comparison,
@@ -23,6 +25,7 @@ __all__ = [
     "Accuracy",
     "Comparison",
     "Cost",
+    "DelayedScaling",
     "Error",
     "FormatInfo",
     "ImageOptions",
@@ -30,6 +33,8 @@ __all__ = [
     "LayerRole",
     "ModelSummary",
     "PlanInfo",
+    "QuantizedTensor",
+    "Quantizer",
     "Report",
     "Session",
     "TenstorrentReport",
@@ -37,9 +42,12 @@ __all__ = [
     "ValueInfo",
     "compare",
     "formats",
+    "get_threads",
     "inspect",
     "instruction_set",
     "plans",
+    "qgemm",
     "quantize",
+    "set_threads",
 ]
 __version__ = _core.version()

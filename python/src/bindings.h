@@ -17,6 +17,10 @@ namespace nb = nanobind;
 
 using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 
+/// The type that NumPy or ml_dtypes calls `name`.
+DType dtype_named(const std::string& name);
+
 void bind_jobs(nb::module_& module);
+void bind_quantizer(nb::module_& module);
 
 }  // namespace bitwright::python

@@ -20,14 +20,6 @@ void translate_error(const std::exception_ptr& exception, void* type) {
   }
 }
 
-DType dtype_named(const std::string& name) {
-  for (int code = 0; code <= static_cast<int>(DType::i2); ++code) {
-    const auto dtype = static_cast<DType>(code);
-    if (dtype_name(dtype) == name && dtype_bits(dtype) > 0) return dtype;
-  }
-  throw Error("arrays of type " + name + " are not supported");
-}
-
 void view_bytes(Tensor* self, const std::string& dtype, Shape shape, const Bytes& bytes) {
   Tensor view(dtype_named(dtype), std::move(shape), bytes.data(), std::make_shared<Bytes>(bytes));
   if (view.byte_size() != bytes.size()) throw Error("the array's bytes do not fill its shape");
@@ -40,14 +32,15 @@ nb::ndarray<nb::numpy, std::uint8_t> bytes_of(Tensor& tensor) {
 
 /// NumPy cannot import bfloat16 or float8 through DLPack. So the elements go to it as unsigned integers of
 /// the same width, along with DLPack's code for their type.
-nb::tuple import_dlpack(const nb::ndarray<nb::ro, nb::device::cpu>& array) {
+template <class... Access>
+nb::tuple import_dlpack(const nb::ndarray<nb::device::cpu, Access...>& array) {
   const nb::dlpack::dtype found = array.dtype();
   if (found.lanes != 1 || found.bits % 8 != 0) throw Error("packed DLPack arrays are not supported");
   nb::dlpack::dtype carrier = found;
   if (found.bits <= 64) carrier.code = static_cast<std::uint8_t>(nb::dlpack::dtype_code::UInt);
   const std::vector<std::size_t> shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
-  const nb::ndarray<nb::numpy, nb::ro> view(array.data(), shape.size(), shape.data(), nb::cast(array),
-                                            array.stride_ptr(), carrier);
+  const nb::ndarray<nb::numpy, Access...> view(array.data(), shape.size(), shape.data(), nb::cast(array),
+                                               array.stride_ptr(), carrier);
   return nb::make_tuple(view, found.code);
 }
 
@@ -70,7 +63,8 @@ void bind_tensor(nb::module_& module) {
       .def_ro("name", &ValueInfo::name)
       .def_prop_ro("dtype", [](const ValueInfo& info) { return std::string(dtype_name(info.dtype)); })
       .def_prop_ro("shape", sizes_of);
-  module.def("import_dlpack", import_dlpack);
+  module.def("import_dlpack", import_dlpack<nb::ro>);
+  module.def("import_writable_dlpack", import_dlpack<>);
 }
 
 void open_session(Session* self, const std::filesystem::path& model, int threads, const std::string& plan) {
@@ -91,6 +85,14 @@ void bind_session(nb::module_& module) {
 
 }  // namespace
 
+DType dtype_named(const std::string& name) {
+  for (int code = 0; code <= static_cast<int>(DType::i2); ++code) {
+    const auto dtype = static_cast<DType>(code);
+    if (dtype_name(dtype) == name && dtype_bits(dtype) > 0) return dtype;
+  }
+  throw Error("arrays of type " + name + " are not supported");
+}
+
 NB_MODULE(_core, module) {
   const nb::object error = nb::steal(PyErr_NewExceptionWithDoc(
       "bitwright.Error",
@@ -101,6 +103,7 @@ NB_MODULE(_core, module) {
   bind_tensor(module);
   bind_session(module);
   bind_jobs(module);
+  bind_quantizer(module);
 }
 
 }  // namespace bitwright::python
