@@ -32,11 +32,6 @@ std::uint32_t float_code(const Format& format, float value, std::uint32_t random
   return format.element.bits > 16 ? code << (32 - format.element.bits) : code;
 }
 
-// What one step of an integer element is worth.
-float integer_unit(const Format& format) {
-  return format.scale_type == ScaleType::e8m0 ? std::ldexp(1.0F, 2 - format.element.bits) : 1;
-}
-
 std::uint32_t integer_code(const Format& format, float value, std::int32_t zero_point, std::uint32_t random) {
   value /= integer_unit(format);
   if (format.rounding == CodeRounding::stochastic) value = round_at_random(value, 1, random);
@@ -159,6 +154,10 @@ std::uint32_t random_byte(std::uint32_t key, Index column) {
   bits = (bits ^ bits >> 16) * kRandomFirstFactor;
   bits = (bits ^ bits >> 15) * kRandomSecondFactor;
   return bits >> 24;
+}
+
+float integer_unit(const Format& format) {
+  return format.scale_type == ScaleType::e8m0 ? 4 / static_cast<float>(1 << format.element.bits) : 1;
 }
 
 std::uint32_t encode_element(const Format& format, float value, const GroupScale& block,

@@ -162,11 +162,15 @@ Encoded transpose(const Encoded& encoded) {
   return result;
 }
 
-void check_source(const MatrixView& source, const Encoded& target, const EncodeSettings& settings) {
-  const Format& format = target.format;
+void check_source_type(const MatrixView& source) {
   if (source.dtype != DType::f32 && source.dtype != DType::bf16 && source.dtype != DType::f16) {
     fail("only float32, bfloat16 and float16 can be encoded, not {}", dtype_name(source.dtype));
   }
+}
+
+void check_source(const MatrixView& source, const Encoded& target, const EncodeSettings& settings) {
+  const Format& format = target.format;
+  check_source_type(source);
   if (source.rows != target.rows || encoded_columns(format, source.columns) != target.columns) {
     fail("a {}x{} matrix does not fit in room for {}x{}", source.rows, source.columns, target.rows,
          target.columns);

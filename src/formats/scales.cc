@@ -57,7 +57,9 @@ std::uint8_t e8m0_byte(const Format& format, float peak) {
 
 }  // namespace
 
-float peak_of(Range range) { return std::max(std::abs(range.low), std::abs(range.high)); }
+float peak_of(Range range) {
+  return std::isnan(range.low) ? NAN : std::max(std::abs(range.low), std::abs(range.high));
+}
 
 Range merge_ranges(Range a, Range b) {
   if (std::isnan(a.low)) return a;

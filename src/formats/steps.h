@@ -40,6 +40,9 @@ inline constexpr std::uint32_t kHadamardSigns = 0b1101'0111'1110'1000;
 /// What comes before the scales are chosen, in place: padding and rotation, then a packer's first stage.
 void prepare_row(const Format& format, DType nominal, float* values, Index n);
 
+/// What one step of an integer element is worth.
+float integer_unit(const Format& format);
+
 std::uint32_t encode_element(const Format& format, float value, const GroupScale& block,
                              std::uint32_t random);
 /// The element times its block scale.
@@ -49,6 +52,7 @@ float decode_element(const Format& format, std::uint32_t code, const GroupScale&
 std::uint32_t read_code(const std::byte* row, Index column, int bits);
 void write_code(std::byte* row, Index column, int bits, std::uint32_t code);
 
+void check_source_type(const MatrixView& source);
 /// Throws unless `target` was made for this source and the settings suit its format.
 void check_source(const MatrixView& source, const Encoded& target, const EncodeSettings& settings);
 inline DType nominal_type(const MatrixView& source, const EncodeSettings& settings) {

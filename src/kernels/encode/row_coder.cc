@@ -1,0 +1,238 @@
+#include "kernels/encode/row_coder.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "kernels/vector/vector.h"
+
+namespace bitwright {
+namespace {
+
+bool is_cast(const Format& format) {
+  const Minifloat& type = format.element.minifloat;
+  return !format.is_scaled() && format.rounding == CodeRounding::nearest &&
+         (format.element.bits > 16 || type == kFloat16 || type == kBfloat16);
+}
+
+void round_to_type(const ChunkKernels& kernels, const Minifloat& type, const float* x, float* y, Index n) {
+  if (type == kFloat32) {
+    if (x != y) std::copy_n(x, n, y);
+  } else if (type == kFloat16) {
+    std::uint16_t codes[kChunk];
+    for (Index first = 0; first < n; first += kChunk) {
+      encode_float16(x + first, codes, std::min(kChunk, n - first));
+      decode_float16(codes, y + first, std::min(kChunk, n - first));
+    }
+  } else {
+    kernels.round_mantissa(x, type.mantissa_bits, y, n);
+  }
+}
+
+void set_scale(ChunkScales& scales, Index block, const GroupScale& scale) {
+  scales.multipliers[block] = scale.multiplier;
+  scales.scales[block] = scale.scale;
+  scales.zero_points[block] = scale.zero_point;
+}
+
+// Stores the scales of the blocks from `first_block`, in each row of scales that the band has.
+void store_scales(const ChunkScales& scales, Index first_row, Index first_block, Index blocks,
+                  Encoded& target) {
+  const Format& format = target.format;
+  const Index end = target.block_scale_row(first_row + format.block_rows());
+  for (Index row = target.block_scale_row(first_row); row < end; ++row) {
+    const Index place = row * target.block_scales.shape()[1] + first_block;
+    if (format.has_byte_scales()) {
+      std::memcpy(target.block_scales.bytes() + place, scales.bytes, blocks);
+    } else {
+      std::copy_n(scales.scales, blocks, &target.block_scales.values<float>()[place]);
+    }
+    if (format.scale_rule == ScaleRule::affine) {
+      std::copy_n(scales.zero_points, blocks, &target.zero_points.values<std::int32_t>()[place]);
+    }
+  }
+}
+
+}  // namespace
+
+RowCoder::RowCoder(const Format& format, Isa isa)
+    : format_(format), isa_(isa), kernels_(chunk_kernels(isa)), is_cast_(is_cast(format)) {
+  if (Coding::serves(format)) coding_.emplace(format);
+}
+
+void RowCoder::prepare(DType nominal, float* values, Index n) const {
+  const Index columns = encoded_columns(format_, n);
+  if (format_.hadamard) {
+    std::fill(values + n, values + columns, 0.0F);
+    kernels_.rotate(values, columns);
+    if (nominal == DType::bf16) round_to_type(kernels_, kBfloat16, values, values, columns);
+    if (nominal == DType::f16) round_to_type(kernels_, kFloat16, values, values, columns);
+  }
+  if (format_.packer > Packer::host || is_host_bf16()) apply_packer(values, values, columns);
+}
+
+void RowCoder::apply_packer(const float* x, float* y, Index n) const {
+  if (format_.packer == Packer::host) {
+    std::transform(x, x + n, y, [](float value) { return std::isnan(value) ? NAN : value; });
+    return;
+  }
+  const bool is_from_16 = format_.packer == Packer::dev16 || format_.packer == Packer::dev16_precise;
+  if (is_from_16) round_to_type(kernels_, kBfloat16, x, y, n);
+  kernels_.pack_first_stage(format_, is_from_16 ? y : x, y, n);
+}
+
+Range RowCoder::range(const float* x, Index n) const {
+  if (format_.scale_rule == ScaleRule::affine || format_.scale_fit == ScaleFit::signed_peak) {
+    return vector_kernels(isa_).range(x, n);
+  }
+  const float peak = kernels_.peak(x, n);
+  return std::isnan(peak) ? Range{NAN, NAN} : Range{-peak, peak};
+}
+
+void RowCoder::cast(const float* x, std::byte* codes, Index n) const {
+  const Minifloat& type = format_.element.minifloat;
+  if (format_.element.bits > 16) return round_to_type(kernels_, type, x, reinterpret_cast<float*>(codes), n);
+  const auto narrow = type == kFloat16 ? encode_float16 : encode_bfloat16;
+  narrow(x, reinterpret_cast<std::uint16_t*>(codes), n);
+}
+
+// Returns false if a value is not finite. Without blocks, the outer range has said that none is.
+bool RowCoder::choose_scales(const Chunk& chunk, const GroupScale& outer, ChunkScales& scales) const {
+  if (!format_.has_blocks()) {
+    set_scale(scales, 0, choose_block_scale(format_, {}, outer));
+    return true;
+  }
+  const Index blocks = coding_->blocks_in(chunk.columns);
+  if (!format_.element.is_integer() || format_.has_byte_scales()) {
+    if (format_.element.is_integer()) std::fill_n(scales.zero_points, blocks, middle_code(format_.element));
+    return kernels_.choose_scales(*coding_, chunk, outer.multiplier, scales);
+  }
+  for (Index block = 0; block < blocks; ++block) {  // integers have too many rules to vectorize each
+    const Index begin = block * format_.block;
+    const Index length = std::min(format_.block, chunk.columns - begin);
+    Range whole;
+    for (Index row = 0; row < chunk.rows; ++row) {
+      whole = merge_ranges(whole, range(chunk.values + row * chunk.stride + begin, length));
+    }
+    if (!std::isfinite(peak_of(whole))) return false;
+    set_scale(scales, block, choose_block_scale(format_, whole, outer));
+  }
+  return true;
+}
+
+bool RowCoder::encode_chunks(const Band& band, const GroupScale& outer, std::uint64_t draw,
+                             Encoded& target) const {
+  const int bits = format_.element.bits;
+  const bool is_random = format_.rounding == CodeRounding::stochastic;
+  ChunkScales scales;
+  alignas(64) std::uint8_t unpacked[kChunk];
+  for (Index first = 0; first < target.columns; first += kChunk) {
+    const Index n = std::min(kChunk, target.columns - first);
+    if (!choose_scales({band.values + first, n, band.rows, band.stride}, outer, scales)) return false;
+    if (format_.has_blocks()) {
+      store_scales(scales, band.first_row, first >> coding_->block_shift, coding_->blocks_in(n), target);
+    }
+    for (Index i = 0; i < band.rows; ++i) {
+      const Index row = band.first_row + i;
+      auto* const codes =
+          reinterpret_cast<std::uint8_t*>(target.codes.bytes()) + row * target.row_bytes() + first / 8 * bits;
+      const std::uint32_t key = is_random ? random_key(format_.seed, draw, row) + first * kRandomStep : 0;
+      kernels_.encode(*coding_, band.values + i * band.stride + first, scales, key,
+                      bits < 8 ? unpacked : codes, n);
+      if (bits < 8) kernels_.pack(unpacked, bits, codes, n);
+    }
+  }
+  return true;
+}
+
+void RowCoder::encode(const Band& band, const GroupScale& outer, Range outer_range, std::uint64_t draw,
+                      Encoded& target) const {
+  if (is_cast_)
+    return cast(band.values, target.codes.bytes() + band.first_row * target.row_bytes(), target.columns);
+  const bool is_finite = format_.has_blocks() || std::isfinite(peak_of(outer_range));
+  if (!coding_ || !is_finite || !encode_chunks(band, outer, draw, target))
+    encode_band(band, outer, draw, target);
+}
+
+// Fills in the scales and zero points of `n` columns from `first`.
+void RowCoder::load_scales(const Encoded& encoded, Index row, Index first, Index n,
+                           ChunkScales& scales) const {
+  const Index blocks = coding_->blocks_in(n);
+  Index place = format_.per == Grouping::row ? row : 0;
+  scales.scales[0] = 1;
+  if (format_.has_blocks()) {
+    place = encoded.block_scale_row(row) * encoded.block_scales.shape()[1] + (first >> coding_->block_shift);
+    if (format_.has_byte_scales()) {
+      kernels_.decode_scales(*coding_, &encoded.block_scales.values<std::uint8_t>()[place], blocks, scales);
+    } else {
+      std::copy_n(&encoded.block_scales.values<float>()[place], blocks, scales.scales);
+    }
+  }
+  if (format_.scale_rule == ScaleRule::affine) {
+    std::copy_n(&encoded.zero_points.values<std::int32_t>()[place], blocks, scales.zero_points);
+  } else if (format_.element.is_integer()) {
+    std::fill_n(scales.zero_points, blocks, middle_code(format_.element));
+  }
+}
+
+void RowCoder::decode_chunks(const Encoded& encoded, Index row, float* values) const {
+  const int bits = format_.element.bits;
+  const auto* const codes =
+      reinterpret_cast<const std::uint8_t*>(encoded.codes.bytes()) + row * encoded.row_bytes();
+  ChunkScales scales;
+  alignas(64) std::uint8_t unpacked[kChunk];
+  for (Index first = 0; first < encoded.columns; first += kChunk) {
+    const Index n = std::min(kChunk, encoded.columns - first);
+    const std::uint8_t* const packed = codes + first / 8 * bits;
+    load_scales(encoded, row, first, n, scales);
+    if (bits < 8) kernels_.unpack(packed, bits, unpacked, n);
+    kernels_.decode(*coding_, bits < 8 ? unpacked : packed, scales, values + first, n);
+  }
+}
+
+float RowCoder::decode(const Encoded& encoded, Index row, float* values) const {
+  const std::byte* const codes = encoded.codes.bytes() + row * encoded.row_bytes();
+  if (coding_) {
+    decode_chunks(encoded, row, values);
+  } else if (!is_cast_) {
+    reference::decode_row(encoded, row, values);
+  } else if (format_.element.bits > 16) {
+    std::copy_n(codes, encoded.row_bytes(), reinterpret_cast<std::byte*>(values));
+  } else {
+    const auto widen = format_.element.minifloat == kFloat16 ? decode_float16 : decode_bfloat16;
+    widen(reinterpret_cast<const std::uint16_t*>(codes), values, encoded.columns);
+  }
+  return encoded.outer_scale(row);
+}
+
+float RowCoder::round_chunks(const float* x, float* y, Index n) const {
+  const Range whole = format_.has_outer_scale() ? range(x, n) : Range{};
+  if (!std::isfinite(peak_of(whole))) return reference::round_row(format_, x, y, n);
+  const GroupScale outer = choose_outer_scale(format_, whole, {});
+  ChunkScales scales;
+  for (Index first = 0; first < n; first += kChunk) {
+    const Index length = std::min(kChunk, n - first);
+    if (choose_scales({x + first, length}, outer, scales)) {
+      kernels_.round(*coding_, x + first, scales, y + first, length);
+    } else {
+      reference::round_row(format_, x + first, y + first,
+                           length);  // there is no outer scale, so it stands alone
+    }
+  }
+  return outer.scale;
+}
+
+float RowCoder::round(const float* x, float* y, Index n) const {
+  if (!(is_cast_ || coding_) || format_.hadamard || format_.rounding == CodeRounding::stochastic) {
+    return reference::round_row(format_, x, y, n);
+  }
+  if (prepares()) {
+    apply_packer(x, y, n);
+    x = y;
+  }
+  if (coding_) return round_chunks(x, y, n);
+  round_to_type(kernels_, format_.element.minifloat, x, y, n);
+  return 1;
+}
+
+}  // namespace bitwright
