@@ -1,6 +1,7 @@
 // The whole public interface.
 #pragma once
 
+#include "bitwright/attention.h"
 #include "bitwright/data.h"
 #include "bitwright/error.h"
 #include "bitwright/inspect.h"

@@ -1,6 +1,7 @@
 """Quantizes ONNX models, and runs them on the CPU."""
 
 from . import _core
+from ._attention import attention
 from ._core import Error, get_threads, instruction_set, set_threads
 from ._data import ImageOptions
 from ._jobs import compare, formats, inspect, plans, quantize
@@ -40,6 +41,7 @@ __all__ = [
     "TenstorrentReport",
     "TtnnSettings",
     "ValueInfo",
+    "attention",
     "compare",
     "formats",
     "get_threads",

@@ -20,6 +20,7 @@ using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 /// The type that NumPy or ml_dtypes calls `name`.
 DType dtype_named(const std::string& name);
 
+void bind_attention(nb::module_& module);
 void bind_jobs(nb::module_& module);
 void bind_quantizer(nb::module_& module);
 

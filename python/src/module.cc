@@ -104,6 +104,7 @@ NB_MODULE(_core, module) {
   bind_session(module);
   bind_jobs(module);
   bind_quantizer(module);
+  bind_attention(module);
 }
 
 }  // namespace bitwright::python

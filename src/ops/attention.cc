@@ -3,128 +3,175 @@
 #include <algorithm>
 
 #include "kernels/attention/attention.h"
-#include "ops/operands.h"
-#include "ops/strided.h"
 
 namespace bitwright {
 namespace {
 
-constexpr std::size_t kMask = 3;
-constexpr std::size_t kFirstFactor = 4;
+Shape batch_of(const View& view) { return sub_shape(view.shape(), 0, rank_of(view.shape()) - 2); }
+Index rows_of(const View& view) { return view.shape()[view.shape().size() - 2]; }
+Index columns_of(const View& view) { return view.shape().back(); }
 
-// A stack of matrices, seen through a Transpose.
-struct View {
-  View(const Shape& stored, const Shape& order) : shape(stored), strides(dense_strides(stored)) {
-    if (!order.empty()) {
-      if (order.size() != stored.size())
-        fail("cannot transpose shape {} by {}", to_string(stored), to_string(order));
-      shape = permuted(shape, order);
-      strides = permuted(strides, order);
+// The operands, with one batch of matrices each.
+struct AttentionViews {
+  AttentionViews(const AttentionSpec& spec, Inputs& in, ScratchLayout& layout)
+      : q(spec.q.view(in, layout)), k(spec.k.view(in, layout)), v(spec.v.view(in, layout)) {
+    if (spec.mask) mask = spec.mask->view(in, layout);
+    if (spec.condition) condition = spec.condition->view(in, layout);
+    if (std::min({q.shape().size(), k.shape().size(), v.shape().size()}) < 2) fail_on_shapes();
+    Shape scores = joined({broadcast_shapes(batch_of(q), batch_of(k)), {rows_of(q), columns_of(k)}});
+    for (const std::optional<View>* each : {&mask, &condition}) {
+      if (*each) scores = broadcast_shapes(scores, (*each)->shape());
     }
-    shape.insert(shape.begin(), std::max<Index>(2 - rank_of(shape), 0), 1);
-    strides.insert(strides.begin(), shape.size() - strides.size(), 0);
-    for (std::size_t i = 0; i < shape.size(); ++i) strides[i] *= shape[i] == 1 ? 0 : 1;
+    if (columns_of(q) != rows_of(k) || scores.back() != rows_of(v)) fail_on_shapes();
+    batch = broadcast_shapes(sub_shape(scores, 0, rank_of(scores) - 2), batch_of(v));
+    size = {element_count(batch), scores[scores.size() - 2], scores.back(), columns_of(q), columns_of(v)};
+
+    const auto stack = [&](View& view, Index rows, Index columns, bool dense_rows) {
+      view.expand(joined({Shape(view.shape().size() < 2 ? 2 - view.shape().size() : 0, 1), view.shape()}));
+      view.make_matrices(dense_rows, layout);
+      view.expand(joined({batch, {rows, columns}}));
+    };
+    stack(q, size.queries, size.key_size, true);
+    stack(k, size.key_size, size.keys, false);
+    stack(v, size.keys, size.value_size, false);
+    if (mask) stack(*mask, size.queries, size.keys, false);
+    if (condition) stack(*condition, size.queries, size.keys, false);
   }
 
-  Index rows() const { return shape[shape.size() - 2]; }
-  Index columns() const { return shape.back(); }
-  Index row_stride() const { return strides[strides.size() - 2]; }
-  Index column_stride() const { return strides.back(); }
-  Shape batch() const { return sub_shape(shape, 0, rank_of(shape) - 2); }
-
-  // Where matrix `i` of `batch`, to which this view's own batch broadcasts, begins.
-  Index offset(Index i, const Shape& batch) const {
-    Index offset = 0;
-    for (Index axis = rank_of(shape) - 3, other = rank_of(batch) - 1; axis >= 0; --axis, --other) {
-      offset += i % batch[other] * strides[axis];
-      i /= batch[other];
-    }
-    return offset;
+  [[noreturn]] void fail_on_shapes() const {
+    fail("queries {}, keys {} and values {} do not agree", to_string(q.shape()), to_string(k.shape()),
+         to_string(v.shape()));
   }
 
-  Shape shape;
-  Shape strides;
+  View q;
+  View k;
+  View v;
+  std::optional<View> mask;
+  std::optional<View> condition;
+  Shape batch;
+  AttentionSize size{};
 };
 
-Shape inverse(const Shape& order) {
-  Shape result(order.size());
-  for (Index i = 0; i < rank_of(order); ++i) result[order[i]] = i;
-  return result;
+// Where the results go. Strides are in elements, for the axes of the result before it is transposed.
+struct AttentionOutput {
+  AttentionOutput(const AttentionSpec& spec, const Shape& result) {
+    const Shape order = spec.output_order.empty() ? all_axes(rank_of(result)) : spec.output_order;
+    if (order.size() != result.size())
+      fail("cannot transpose shape {} by {}", to_string(result), to_string(order));
+    type = {spec.output_scaling ? DType::u8 : DType::f32, permuted(result, order)};
+    Shape stored_strides = dense_strides(type.shape);
+    if (spec.split_depth > 0) {
+      const Index kept = rank_of(result) - 2;
+      if (element_count(type.shape, kept, rank_of(result)) != spec.split_depth)
+        fail("a result of shape {} does not fit weights with {} inputs", to_string(type.shape),
+             spec.split_depth);
+      type.shape = joined({sub_shape(type.shape, 0, kept), {split_width(spec.split_depth)}});
+      std::ranges::copy(sub_shape(dense_strides(type.shape), 0, kept), stored_strides.begin());
+    }
+    strides.resize(order.size());
+    for (std::size_t i = 0; i < order.size(); ++i) strides[order[i]] = stored_strides[i];
+    row_stride = strides[strides.size() - 2];
+    strides.resize(strides.size() - 2);
+  }
+
+  TensorType type;
+  Shape strides;  // of the batch
+  Index row_stride;
+};
+
+MaskRows mask_rows(const std::optional<View>& view, const std::byte* data, DType dtype, Index head) {
+  if (!view) return {};
+  return {data + byte_size(dtype, view->offset_of_matrix(head)), dtype, view->stride(-2), view->stride(-1)};
 }
 
 class AttentionOp final : public Op {
  public:
   explicit AttentionOp(Attributes& attributes)
-      : options_{attributes.get<float>("scale", 1), attributes.flag("zero_nan_rows")},
-        q_order_(attributes.get<Shape>("q_order", {})),
-        k_order_(attributes.get<Shape>("k_order", {})),
-        v_order_(attributes.get<Shape>("v_order", {})),
-        output_order_(attributes.get<Shape>("output_order", {})) {}
+      : spec_(std::any_cast<AttentionSpec>(attributes.require<Payload>("attention").value)) {}
 
   Prepared prepare(Inputs& in) const override {
-    require_dtypes(in, DType::f32);
-    for (std::size_t i = kFirstFactor; i < in.size(); ++i) require_one_value(in, i);
-    const View q(in.shape(0), q_order_);
-    const View k(in.shape(1), k_order_);
-    const View v(in.shape(2), v_order_);
-    const Shape mask_shape = in.has(kMask) ? in.shape(kMask) : Shape();
-    const Shape scores = broadcast_shapes(
-        joined({broadcast_shapes(q.batch(), k.batch()), {q.rows(), k.columns()}}), mask_shape);
-    if (q.columns() != k.rows() || scores.back() != v.rows()) {
-      fail("queries {}, keys {} and values {} do not agree", to_string(q.shape), to_string(k.shape),
-           to_string(v.shape));
-    }
-    const Shape batch = broadcast_shapes(sub_shape(scores, 0, rank_of(scores) - 2), v.batch());
-    const AttentionSize size{element_count(batch), scores[scores.size() - 2], v.rows(), q.columns(),
-                             v.columns()};
-    const Shape result = joined({batch, {size.queries, size.value_size}});
-    const Shape output = View(result, output_order_).shape;
-    const View y(output, inverse(output_order_));
-
-    // The kernel reads a mask's rows whole, so one that broadcasts along the keys is written out first.
+    check_types(in);
     ScratchLayout layout;
-    const bool expands = in.has(kMask) && View(mask_shape, {}).columns() != size.keys;
-    Shape full_mask = View(mask_shape, {}).shape;
-    if (expands) full_mask.back() = size.keys;
-    const View mask(full_mask, {});
-    const StridedCopy expansion(DType::f32, full_mask, {broadcast_strides(mask_shape, full_mask)});
-    const auto expanded = layout.add<float>(expands ? element_count(full_mask) : 0);
-    const Attention attention(float_kernel(), size, in.threads());
+    const AttentionViews views(spec_, in, layout);
+    const AttentionOutput output(spec_, joined({views.batch, {views.size.queries, views.size.value_size}}));
+    const Attention attention(float_kernel(), views.size, in.threads());
     const auto scratch = layout.add<std::byte>(static_cast<Index>(attention.scratch_bytes()));
-
     const auto run = [=, this](const Call& call) {
-      if (expands) expansion.run(call.pool, call.in(kMask), expanded.in(call));
-      const float* const masks = expands ? expanded.in(call) : call.in<float>(kMask);
-      const auto head = [&](Index i) {
-        return AttentionHead{{call.in<float>(0) + q.offset(i, batch), q.row_stride()},
-                             {call.in<float>(1) + k.offset(i, batch), k.column_stride(), k.row_stride()},
-                             {call.in<float>(2) + v.offset(i, batch), v.column_stride(), v.row_stride()},
-                             {masks != nullptr ? masks + mask.offset(i, batch) : nullptr, mask.row_stride()},
-                             {call.out<float>() + y.offset(i, batch), y.row_stride()}};
-      };
-      attention.run(head, options(call), call.pool, scratch.in(call));
+      const Sources sources = read(views, call);
+      attention.run([&](Index i) { return head(views, output, sources, i); }, options(call), call.pool,
+                    scratch.in(call));
     };
-    return {{{DType::f32, output}}, run, layout.bytes()};
+    return {{output.type}, run, layout.bytes()};
   }
 
  private:
+  struct Sources {
+    const float* q;
+    const float* k;
+    const float* v;
+    const std::byte* mask;
+    const std::byte* condition;
+    std::byte* output;
+  };
+
+  void check_types(const Inputs& in) const {
+    for (const ViewedOperand* operand : {&spec_.q, &spec_.k, &spec_.v})
+      in.require_dtype(operand->input, DType::f32);
+    if (spec_.mask) in.require_dtype(spec_.mask->input, DType::f32);
+    const auto require_number = [&](std::size_t input, DType dtype) {
+      in.require_dtype(input, dtype);
+      require_one_value(in, input);
+    };
+    for (const std::size_t factor : spec_.factors) require_number(factor, DType::f32);
+    if (spec_.first_hidden) require_number(*spec_.first_hidden, DType::i64);
+    if (!spec_.condition) return;
+    in.require_dtype(spec_.condition->input, DType::boolean);
+    require_number(spec_.fill, DType::f32);
+  }
+
+  static Sources read(const AttentionViews& views, const Call& call) {
+    const auto floats = [&](const View& view) { return reinterpret_cast<const float*>(view.read(call)); };
+    return {floats(views.q),
+            floats(views.k),
+            floats(views.v),
+            views.mask ? views.mask->read(call) : nullptr,
+            views.condition ? views.condition->read(call) : nullptr,
+            call.out()};
+  }
+
+  AttentionHead head(const AttentionViews& views, const AttentionOutput& output, const Sources& sources,
+                     Index i) const {
+    const auto bytes = [&](Index elements) {
+      return static_cast<Index>(byte_size(output.type.dtype, elements));
+    };
+    const Index offset = strided_offset(i, views.batch, output.strides);
+    return {{sources.q + views.q.offset_of_matrix(i), views.q.stride(-2)},
+            {sources.k + views.k.offset_of_matrix(i), views.k.stride(-1), views.k.stride(-2)},
+            {sources.v + views.v.offset_of_matrix(i), views.v.stride(-1), views.v.stride(-2)},
+            mask_rows(views.mask, sources.mask, DType::f32, i),
+            mask_rows(views.condition, sources.condition, DType::boolean, i),
+            {sources.output + bytes(offset), bytes(output.row_stride)},
+            offset % split_width(spec_.split_depth) == 0};
+  }
+
   AttentionOptions options(const Call& call) const {
-    AttentionOptions result = options_;
-    for (std::size_t i = kFirstFactor; i < call.inputs.size(); ++i) result.scale *= *call.in<float>(i);
+    AttentionOptions result{.scale = spec_.scale,
+                            .zero_nan_rows = spec_.zero_nan_rows,
+                            .keeps_where_true = spec_.keeps_where_true,
+                            .selects_first = spec_.selects_first,
+                            .code_scaling = spec_.output_scaling,
+                            .split_depth = spec_.split_depth};
+    for (const std::size_t factor : spec_.factors) result.scale *= *call.in<float>(factor);
+    if (spec_.first_hidden) result.causal_offset = *call.in<Index>(*spec_.first_hidden) - 1;
+    if (spec_.condition) result.fill = *call.in<float>(spec_.fill);
     return result;
   }
 
-  AttentionOptions options_;
-  Shape q_order_;
-  Shape k_order_;
-  Shape v_order_;
-  Shape output_order_;
+  AttentionSpec spec_;
 };
 
 }  // namespace
 
-std::unique_ptr<Op> make_attention(Attributes& attributes) {
-  return std::make_unique<AttentionOp>(attributes);
-}
+std::unique_ptr<Op> make_attention(Attributes& attributes) { return make<AttentionOp>(attributes); }
 
 }  // namespace bitwright

@@ -1,17 +1,35 @@
-// The step that lowering makes of MatMul, Softmax and MatMul, with the Transposes around them.
+// The step that lowering makes of MatMul, Softmax and MatMul, with the masks between them and the rearranging
+// around them.
 #pragma once
 
-#include "ops/op.h"
+#include "formats/scaling.h"
+#include "ops/view.h"
 
 namespace bitwright {
 
-/// Computes Transpose(softmax(scale * Transpose(Q) @ Transpose(K) + mask) @ Transpose(V)), with MatMul's and
-/// Add's broadcasting, so K arrives with its keys along the last axis.
-///
-/// Inputs: Q, K, V, an optional mask, and any number of one-element factors that multiply `scale`.
-/// Attributes: `scale`; `zero_nan_rows`; and the orders of the Transposes that are present, `q_order`,
-/// `k_order`, `v_order` and `output_order`. Those of Q and of the output must leave the last axis in its
-/// place.
+/// softmax(scale * Q K + mask) V, with MatMul's and Add's broadcasting, so K has its keys along the last
+/// axis. Numbers are positions among the step's inputs.
+struct AttentionSpec {
+  ViewedOperand q;  ///< Q, K and V are the first three inputs
+  ViewedOperand k;
+  ViewedOperand v;
+  float scale = 1;
+  std::vector<std::size_t> factors = {};  ///< of one element each, which multiply the scale
+
+  std::optional<ViewedOperand> mask = {};
+  std::optional<ViewedOperand> condition = {};  ///< with the next three, as in ScoreSelection
+  std::size_t fill = 0;
+  bool keeps_where_true = true;
+  bool selects_first = false;
+  std::optional<std::size_t> first_hidden = {};  ///< query i sees the keys before i + this
+  bool zero_nan_rows = false;
+
+  Shape output_order = {};  ///< of a Transpose that follows, and leaves the last axis in its place
+  std::optional<Scaling> output_scaling = {};  ///< for uint8 codes
+  Index split_depth = 0;  ///< for the split operand of the last two axes, which hold this many values
+};
+
+/// Its spec is the payload of the attribute "attention".
 std::unique_ptr<Op> make_attention(Attributes& attributes);
 
 }  // namespace bitwright

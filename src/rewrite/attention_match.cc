@@ -7,7 +7,7 @@
 namespace bitwright {
 namespace {
 
-// How many steps may lie between an attention's Softmax and either of its products.
+// How many steps may lie between an attention's Softmax and its first product.
 constexpr int kFarthestProduct = 8;
 
 class AttentionMatcher {
@@ -21,9 +21,7 @@ class AttentionMatcher {
     if (refusal.empty()) refusal = match_scores(softmax.inputs[0]);
     if (refusal.empty()) refusal = match_result(after_nan_guard(softmax.outputs[0]));
     if (refusal.empty()) return {std::move(found_)};
-    const bool seems_one = comes_from_product(softmax.inputs[0], kFarthestProduct) &&
-                           goes_to_product(softmax.outputs[0], kFarthestProduct);
-    return {std::nullopt, seems_one ? refusal : ""};
+    return {std::nullopt, refusal};
   }
 
  private:
@@ -41,30 +39,7 @@ class AttentionMatcher {
 
   bool is_product_of_activations(const Node& node) const {
     const auto is_constant = [&](const std::string& input) { return editor_.constant(input) != nullptr; };
-    return (node.is("MatMul") || node.is("Einsum")) && std::ranges::none_of(node.inputs, is_constant);
-  }
-
-  // Steps that an attention may put between its products.
-  static bool is_passage(const Node& node) {
-    static const std::vector<std::string> ops = {"Add",       "Cast", "Clip",    "Concat", "Div",
-                                                 "Max",       "Mul",  "Reshape", "Slice",  "Sub",
-                                                 "Transpose", "Tanh", "Where"};
-    return node.domain.empty() && std::ranges::count(ops, node.op) > 0;
-  }
-
-  bool comes_from_product(const std::string& value, int steps) const {
-    const Node* const node = editor_.producer(value);
-    if (node == nullptr || is_product_of_activations(*node)) return node != nullptr;
-    return steps > 0 && is_passage(*node) && std::ranges::any_of(node->inputs, [&](const std::string& input) {
-             return comes_from_product(input, steps - 1);
-           });
-  }
-
-  bool goes_to_product(const std::string& value, int steps) const {
-    return std::ranges::any_of(editor_.readers(value), [&](const Node* node) {
-      return is_product_of_activations(*node) ||
-             (steps > 0 && is_passage(*node) && goes_to_product(node->outputs[0], steps - 1));
-    });
+    return std::ranges::none_of(node.inputs, is_constant);
   }
 
   std::string check_softmax(const Node& softmax) const {

@@ -36,8 +36,7 @@ struct AttentionMatch {
 
 struct AttentionSearch {
   std::optional<AttentionMatch> match;
-  /// Why there is no match, if the Softmax still seems to be an attention's, between two products.
-  std::string refusal;
+  std::string refusal;  ///< why a Softmax is not that of one
 };
 
 /// Grows a match outwards from `node`. Finds nothing unless that is a Softmax.

@@ -30,4 +30,7 @@ std::string import_refusal(const Node& node);
 /// Import leaves these calls in place, and inlines every other function.
 bool is_layer_call(const Node& node);
 
+/// In the metadata of a Trilu that is an attention's causal mask, of shape [queries, keys].
+inline constexpr const char* kCausalMaskKey = "bitwright.causal_mask";
+
 }  // namespace bitwright

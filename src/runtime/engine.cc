@@ -108,7 +108,11 @@ std::vector<StepTime> Engine::profile(const TensorMap& inputs, int runs) const {
     }
     for (std::size_t i = 0; i < times.size(); ++i) times[i].shape = worker.execution.step_shape(i);
   });
-  return times;
+  std::vector<StepTime> run_steps;
+  for (std::size_t i = 0; i < times.size(); ++i) {
+    if (program_.steps[i].elements_needed) run_steps.push_back(times[i]);
+  }
+  return run_steps;
 }
 
 }  // namespace bitwright

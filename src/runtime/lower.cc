@@ -53,7 +53,9 @@ Graph lower(Graph graph) {
   edit_graphs(graph, [&](Editor& editor) { make_layers(editor, types); });
   edit_graphs(graph, [&](Editor& editor) { spread_channels_last(editor, types); });
   edit_graphs(graph, [](Editor& editor) { hoist_quantizing(editor); });
+  edit_graphs(graph, [&](Editor& editor) { fuse_attention_outputs(editor, types); });
   edit_graphs(graph, [](Editor& editor) { fuse_epilogues(editor); });
+  edit_graphs(graph, [&](Editor& editor) { read_attention_in_place(editor, types); });
   return graph;
 }
 

@@ -1,15 +1,38 @@
 #include "kernels/attention/attention.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "base/memory.h"
+#include "kernels/attention/masks.h"
+#include "kernels/attention/softmax.h"
 
 namespace bitwright {
 namespace {
 
 constexpr Index kFloatBytes = sizeof(float);
 constexpr Index kLineFloats = kCacheLine / sizeof(float);
+// Up to this many queries read K and V where they lie.
+constexpr Index kMostLoneQueries = 2;
+constexpr Index kMostBlockRows = 192;
+constexpr Index kStripTiles = 4;
+
+// A block of K and V takes at most half the second-level cache. It must not depend on the lengths, since it
+// decides how sums are rounded.
+Index choose_key_block(const AttentionSize& size) {
+  const Index fitting = static_cast<Index>(cache_sizes().l2 / 2) /
+                        (std::max<Index>(size.key_size + size.value_size, 1) * kFloatBytes);
+  return std::clamp<Index>(static_cast<Index>(std::bit_floor<std::uint64_t>(fitting)), 64, 512);
+}
+
+// Each block streams all of K and V, so blocks are tall. They are cut further to give every thread several
+// tasks.
+Index choose_block_rows(const AttentionSize& size, Index strip_rows, int threads) {
+  const Index to_share = threads == 1 ? 1 : ceil_div(4 * Index{threads}, std::max<Index>(size.heads, 1));
+  const Index blocks = std::max(ceil_div(size.queries, kMostBlockRows), to_share);
+  return round_up(std::max<Index>(ceil_div(size.queries, blocks), 1), strip_rows);
+}
 
 void pack_panels(const GemmKernel& kernel, RightMatrix<float> source, Index columns, Index depth,
                  float* panels) {
@@ -19,102 +42,224 @@ void pack_panels(const GemmKernel& kernel, RightMatrix<float> source, Index colu
   }
 }
 
-void multiply(const GemmKernel& kernel, RowsOf<const float> left, Index rows, const float* panels,
-              Index columns, Index depth, RowsOf<float> sums) {
-  const Index width = kernel.panel_width;
-  const Index chunk = chunk_steps(kernel);
-  for (Index k = 0; k == 0 || k < depth; k += chunk) {
-    for (Index first = 0; first < columns; first += width) {
-      kernel.multiply({reinterpret_cast<const std::byte*>(left.data + k), left.stride * kFloatBytes, rows,
-                       reinterpret_cast<const std::byte*>(panels + first * depth + k * width),
-                       std::min(width, columns - first), std::min(chunk, depth - k),
-                       reinterpret_cast<std::byte*>(sums.data + first), sums.stride * kFloatBytes, k > 0});
-    }
-  }
-}
-
-// As many queries as keep their scores in half the first-level cache; with long rows, enough to pay for
-// streaming K and V through it.
-Index count_blocks(const GemmKernel& kernel, const AttentionSize& size, Index scores_stride, int threads) {
-  const Index fitting = static_cast<Index>(cache_sizes().l1 / 2) / (scores_stride * kFloatBytes);
-  const Index rows = std::clamp<Index>(fitting / kernel.tile_rows, 4, 8) * kernel.tile_rows;
-  const Index to_share = size.heads > 0 && size.heads < threads ? ceil_div(threads, size.heads) : 1;
-  return std::max(ceil_div(size.queries, rows), std::min(to_share, size.queries));
+bool is_same_matrix(const RightMatrix<float>& a, const RightMatrix<float>& b) {
+  return a.data == b.data && a.column_stride == b.column_stride && a.depth_stride == b.depth_stride;
 }
 
 }  // namespace
 
 struct Attention::Workspace {
-  Index* packed_head;
-  float* keys;
-  float* values;
-  float* scores;
-  float* results;
-  float* inverse_sums;
+  // What the panels hold. Heads of one group have the same K and V.
+  struct Packed {
+    RightMatrix<float> keys;
+    RightMatrix<float> values;
+  }* packed;
+  float* keys;            // [panel of keys][key size][key]
+  float* values;          // [panel of values][key][value]
+  RowsOf<float> scores;   // of a strip, for a block of keys
+  RowsOf<float> results;  // of the block of queries, not yet divided by their sums
+  RunningSoftmax* sums;
+  Index* ends;  // of each query's visible keys
+  float* mask_row;
 };
+
+// Rows are counted from the task's first query.
+class Attention::Task {
+ public:
+  Task(const Attention& plan, const AttentionHead& head, const AttentionOptions& options,
+       const Workspace& space, Index first_query)
+      : plan_(plan),
+        kernel_(*plan.kernel_),
+        size_(plan.size_),
+        softmax_(softmax_kernels(kernel_.isa)),
+        head_(head),
+        options_(options),
+        space_(space),
+        first_query_(first_query),
+        rows_(std::min(plan.block_rows_, size_.queries - first_query)),
+        reads_in_place_(size_.queries <= kMostLoneQueries && head.keys.depth_stride == 1 &&
+                        head.values.column_stride == 1) {}
+
+  void run() const {
+    if (!reads_in_place_) pack();
+    for (Index row = 0; row < rows_; ++row) {
+      space_.sums[row] = {.sums = {}, .greatest = std::numeric_limits<float>::lowest()};
+      space_.ends[row] = end_of_visible_keys(head_, options_, first_query_ + row, size_.keys, kernel_.isa);
+    }
+    const Index end = *std::max_element(space_.ends, space_.ends + rows_);
+    for (Index key = 0; key < end; key += plan_.key_block_) {
+      for (Index row = 0; row < rows_; row += plan_.strip_rows_)
+        attend({row, std::min(plan_.strip_rows_, rows_ - row), key});
+    }
+    for (Index row = 0; row < rows_; ++row) finish(row);
+  }
+
+ private:
+  struct Strip {
+    Index first_row;
+    Index rows;
+    Index first_key;
+    Index keys = 0;
+  };
+
+  void pack() const {
+    if (!is_same_matrix(std::exchange(space_.packed->keys, head_.keys), head_.keys))
+      pack_panels(kernel_, head_.keys, size_.keys, size_.key_size, space_.keys);
+    if (!is_same_matrix(std::exchange(space_.packed->values, head_.values), head_.values))
+      pack_panels(kernel_, head_.values, size_.value_size, size_.keys, space_.values);
+  }
+
+  void attend(Strip strip) const {
+    const Index* const ends = space_.ends + strip.first_row;
+    strip.keys = std::min(plan_.key_block_, *std::max_element(ends, ends + strip.rows) - strip.first_key);
+    if (strip.keys <= 0) return;
+    const auto visible = [&](Index i) { return std::clamp<Index>(ends[i] - strip.first_key, 0, strip.keys); };
+    score(strip);
+    // Two loops over the rows, so that one row's work hides the wait for another's greatest score.
+    for (Index i = 0; i < strip.rows; ++i) {
+      const ScoreTerms terms =
+          apply_masks(head_, options_, first_query_ + strip.first_row + i, strip.first_key, visible(i),
+                      space_.scores.row(i), space_.mask_row, kernel_.isa);
+      softmax_.find_greatest(space_.scores.row(i), terms.scale, terms.addends, visible(i),
+                             space_.sums[strip.first_row + i]);
+    }
+    for (Index i = 0; i < strip.rows; ++i) {
+      softmax_.exponentiate(space_.scores.row(i), visible(i), strip.keys, space_.sums[strip.first_row + i],
+                            space_.results.row(strip.first_row + i),
+                            strip.first_key > 0 ? size_.value_size : 0);
+    }
+    add_values(strip);
+  }
+
+  void score(const Strip& strip) const {
+    const RowsOf<const float> queries{head_.queries.row(first_query_ + strip.first_row),
+                                      head_.queries.stride};
+    if (reads_in_place_) {
+      for (Index i = 0; i < strip.rows; ++i) {
+        softmax_.score_keys(queries.row(i), head_.keys.from_column(strip.first_key).data,
+                            head_.keys.column_stride, strip.keys, size_.key_size, space_.scores.row(i));
+      }
+      return;
+    }
+    for (Index key = 0; key < strip.keys; key += kernel_.panel_width) {
+      multiply(queries, strip.rows, space_.keys + (strip.first_key + key) * size_.key_size, strip.keys - key,
+               size_.key_size, {space_.scores.data + key, space_.scores.stride}, false);
+    }
+  }
+
+  void add_values(const Strip& strip) const {
+    const RowsOf<float> results{space_.results.row(strip.first_row), space_.results.stride};
+    if (reads_in_place_) {
+      for (Index i = 0; i < strip.rows; ++i) {
+        if (strip.first_key == 0) std::fill_n(results.row(i), results.stride, 0.0F);
+        softmax_.add_values(space_.scores.row(i),
+                            head_.values.data + strip.first_key * head_.values.depth_stride,
+                            head_.values.depth_stride, strip.keys, size_.value_size, results.row(i));
+      }
+      return;
+    }
+    for (Index first = 0; first < size_.value_size; first += kernel_.panel_width) {
+      multiply({space_.scores.data, space_.scores.stride}, strip.rows,
+               space_.values + first * size_.keys + strip.first_key * kernel_.panel_width,
+               size_.value_size - first, strip.keys, {results.data + first, results.stride},
+               strip.first_key > 0);
+    }
+  }
+
+  void multiply(RowsOf<const float> left, Index rows, const float* panel, Index columns, Index depth,
+                RowsOf<float> sums, bool accumulate) const {
+    kernel_.multiply({reinterpret_cast<const std::byte*>(left.data), left.stride * kFloatBytes, rows,
+                      reinterpret_cast<const std::byte*>(panel), std::min(kernel_.panel_width, columns),
+                      depth, reinterpret_cast<std::byte*>(sums.data), sums.stride * kFloatBytes, accumulate});
+  }
+
+  // The results are divided, and not the probabilities, as there are fewer of them.
+  void finish(Index row) const {
+    float* const results = space_.results.row(row);
+    const float sum = softmax_.normalize(space_.sums[row], results, size_.value_size);
+    if (!(sum > 0)) {
+      const bool is_blank =
+          options_.zero_nan_rows || size_.keys == 0 || (options_.zero_masked_rows && sum == 0);
+      std::fill_n(results, size_.value_size, is_blank ? 0 : std::numeric_limits<float>::quiet_NaN());
+    }
+    write_attention_row(head_, options_, first_query_ + row, results, size_.value_size);
+  }
+
+  const Attention& plan_;
+  const GemmKernel& kernel_;
+  const AttentionSize& size_;
+  const SoftmaxKernels& softmax_;
+  const AttentionHead& head_;
+  const AttentionOptions& options_;
+  Workspace space_;
+  Index first_query_;
+  Index rows_;
+  bool reads_in_place_;
+};
+
+void write_attention_row(const AttentionHead& head, const AttentionOptions& options, Index query,
+                         const float* results, Index n) {
+  std::byte* const target = head.output.row(query);
+  if (options.code_scaling) {
+    vector_kernels().quantize(results, *options.code_scaling, reinterpret_cast<std::uint8_t*>(target), n);
+  } else if (options.split_depth > 0) {
+    vector_kernels().split(results, reinterpret_cast<float*>(target), options.split_depth, n);
+    if (head.starts_rows) write_split_tail(reinterpret_cast<float*>(target), options.split_depth);
+  } else {
+    std::copy_n(results, n, reinterpret_cast<float*>(target));
+  }
+}
 
 Attention::Attention(const GemmKernel& kernel, AttentionSize size, int threads)
     : kernel_(&kernel),
       size_(size),
       threads_(threads),
-      padded_keys_(round_up(size.keys, std::max(kernel.panel_width, kLineFloats))),
-      padded_values_(round_up(size.value_size, std::max(kernel.panel_width, kLineFloats))),
-      scores_stride_(padded_keys_ + kLineFloats),
-      blocks_(count_blocks(kernel, size, scores_stride_, threads)),
-      block_rows_(round_up(ceil_div(size.queries, std::max<Index>(blocks_, 1)), kernel.tile_rows)),
-      thread_bytes_(kFloatBytes *
-                    (kLineFloats + padded_keys_ * size.key_size + padded_values_ * size.keys +
-                     block_rows_ * (scores_stride_ + padded_values_) + round_up(block_rows_, kLineFloats))) {}
+      key_block_(choose_key_block(size)),
+      strip_rows_(kStripTiles * kernel.tile_rows),
+      block_rows_(choose_block_rows(size, strip_rows_, threads)),
+      blocks_(ceil_div(size.queries, block_rows_)),
+      scores_stride_(key_block_ + kLineFloats),  // off a power of two, for the cache's sets
+      results_stride_(round_up(size.value_size, kLineFloats)),
+      layout_(lay_out()),
+      thread_bytes_(layout_.bytes) {}
+
+Attention::Layout Attention::lay_out() const {
+  Index used = sizeof(Workspace::Packed);
+  const auto add = [&](Index bytes) {
+    const Index start = round_up(used, kCacheLine);
+    used = start + bytes;
+    return start;
+  };
+  return {.keys = add(round_up(size_.keys, kernel_->panel_width) * size_.key_size * kFloatBytes),
+          .values = add(round_up(size_.value_size, kernel_->panel_width) * size_.keys * kFloatBytes),
+          .scores = add(strip_rows_ * scores_stride_ * kFloatBytes),
+          .results = add(block_rows_ * results_stride_ * kFloatBytes),
+          .sums = add(block_rows_ * Index{sizeof(RunningSoftmax)}),
+          .ends = add(block_rows_ * Index{sizeof(Index)}),
+          .mask_row = add(key_block_ * kFloatBytes),
+          .bytes = add(0)};
+}
 
 Attention::Workspace Attention::workspace(std::byte* scratch, int thread) const {
-  Workspace space{reinterpret_cast<Index*>(scratch + thread * thread_bytes_)};
-  space.keys = reinterpret_cast<float*>(space.packed_head) + kLineFloats;
-  space.values = space.keys + padded_keys_ * size_.key_size;
-  space.scores = space.values + padded_values_ * size_.keys;
-  space.results = space.scores + block_rows_ * scores_stride_;
-  space.inverse_sums = space.results + block_rows_ * padded_values_;
-  return space;
+  std::byte* const start = scratch + thread * thread_bytes_;
+  const auto floats = [&](Index offset) { return reinterpret_cast<float*>(start + offset); };
+  return {reinterpret_cast<Workspace::Packed*>(start),
+          floats(layout_.keys),
+          floats(layout_.values),
+          {floats(layout_.scores), scores_stride_},
+          {floats(layout_.results), results_stride_},
+          reinterpret_cast<RunningSoftmax*>(start + layout_.sums),
+          reinterpret_cast<Index*>(start + layout_.ends),
+          floats(layout_.mask_row)};
 }
 
-void Attention::run(FunctionRef<AttentionHead(Index)> head_at, AttentionOptions options, ThreadPool& pool,
-                    std::byte* scratch) const {
-  for (int thread = 0; thread < threads_; ++thread) *workspace(scratch, thread).packed_head = -1;
+void Attention::run(FunctionRef<AttentionHead(Index)> head_at, const AttentionOptions& options,
+                    ThreadPool& pool, std::byte* scratch) const {
+  for (int thread = 0; thread < threads_; ++thread) *workspace(scratch, thread).packed = {};
   pool.run(size_.heads * blocks_, [&](Index task, int thread) {
-    const Index first = task % blocks_ * block_rows_;
-    if (first >= size_.queries) return;
-    const Workspace space = workspace(scratch, thread);
-    const AttentionHead head = head_at(task / blocks_);
-    if (std::exchange(*space.packed_head, task / blocks_) != task / blocks_) pack(head, space);
-    attend(head, first, std::min(block_rows_, size_.queries - first), options, space);
+    Task(*this, head_at(task / blocks_), options, workspace(scratch, thread), task % blocks_ * block_rows_)
+        .run();
   });
-}
-
-void Attention::pack(const AttentionHead& head, const Workspace& space) const {
-  pack_panels(*kernel_, head.keys, size_.keys, size_.key_size, space.keys);
-  pack_panels(*kernel_, head.values, size_.value_size, size_.keys, space.values);
-}
-
-// Probabilities are left unnormalized, and each row of the result is divided instead: it is the shorter.
-void Attention::attend(const AttentionHead& head, Index first, Index rows, AttentionOptions options,
-                       const Workspace& space) const {
-  const VectorKernels& vector = vector_kernels(kernel_->isa);
-  multiply(*kernel_, {head.queries.data + first * head.queries.stride, head.queries.stride}, rows, space.keys,
-           size_.keys, size_.key_size, {space.scores, scores_stride_});
-  for (Index row = 0; row < rows; ++row) {
-    float* const scores = space.scores + row * scores_stride_;
-    const float* const mask =
-        head.mask.data != nullptr ? head.mask.data + (first + row) * head.mask.stride : nullptr;
-    const float sum = vector.shifted_exp(scores, options.scale, mask, scores, size_.keys);
-    const bool is_blank = size_.keys == 0 || (options.zero_nan_rows && std::isnan(sum));
-    if (is_blank) std::fill_n(scores, size_.keys, 0.0F);
-    space.inverse_sums[row] = is_blank ? 1 : 1 / sum;
-  }
-  multiply(*kernel_, {space.scores, scores_stride_}, rows, space.values, size_.value_size, size_.keys,
-           {space.results, padded_values_});
-  for (Index row = 0; row < rows; ++row) {
-    vector.combine(Operation::multiply, space.results + row * padded_values_, 1, space.inverse_sums + row, 0,
-                   head.output.data + (first + row) * head.output.stride, size_.value_size);
-  }
 }
 
 }  // namespace bitwright

@@ -3,6 +3,8 @@
 #include <array>
 #include <cmath>
 
+#include "rewrite/import.h"
+
 namespace bitwright::importing {
 namespace {
 
@@ -16,27 +18,25 @@ Value scale_of(const AttentionInputs& in) {
   return apply("Reciprocal", {apply("Sqrt", {size})});
 }
 
-// Query heads that share a key head become more queries of one head, so that the cache is never repeated:
-// from [B, N, S, last] to [B, key heads, N / key heads * S, last].
-Value fold_heads(const Value& x, const AttentionInputs& in) {
+// Each head, once for every query head that shares it. The fused step reads through this, and copies nothing.
+Value repeat_heads(const Value& x, const AttentionInputs& in) {
+  if (!in.shares_keys) return x;
   Builder& b = *x.builder;
-  return apply("Reshape", {x, concat({b.ints({0}), size_of(in.key, 1), b.ints({-1, 0})}, 0)});
-}
-
-Value unfold_heads(const Value& x, const AttentionInputs& in) {
-  Builder& b = *x.builder;
-  return apply("Reshape", {x, concat({b.ints({0}), size_of(in.query, 1), b.ints({-1, 0})}, 0)});
-}
-
-Value fold_mask(const Value& mask, const AttentionInputs& in) {
-  Builder& b = *mask.builder;
-  const Value one = b.ints({1});
   const Value heads = size_of(in.query, 1);
-  const bool serves_all_heads = mask.rank() && (mask.rank() < 3 || mask.size(-3) == 1);
-  const Value rows =
-      apply("Expand", {mask, concat({one, serves_all_heads ? one : heads, size_of(in.query, 2), one}, 0)});
-  if (!serves_all_heads) return fold_heads(rows, in);
-  return apply("Tile", {rows, concat({one, one, heads / size_of(in.key, 1), one}, 0)});
+  const Value times = concat({heads / size_of(x, 1), b.ints({1, 1})}, 0);
+  const Value sizes = concat({size_of(x, 0), heads, apply("Shape", {x}, {{"start", Index{2}}})}, 0);
+  return apply("Reshape", {apply("Expand", {unsqueeze(x, {2}), times}), sizes}, {{"allowzero", Index{1}}});
+}
+
+// Minus infinity above a diagonal. It is marked, so that the fused step takes the diagonal alone.
+Value causal_mask(const AttentionInputs& in) {
+  if (!in.causal_start) return {};
+  Builder& b = *in.query.builder;
+  const Value never =
+      apply("Expand", {b.real(kNever, in.query), concat({size_of(in.query, 2), size_of(in.key, 2)}, 0)});
+  const Value mask = apply("Trilu", {never, reshape(in.causal_start, {}) + b.integer(1)});
+  b.annotate(mask, kCausalMaskKey, "");
+  return mask;
 }
 
 Value normalize(const Value& scores, const AttentionInputs& in) {
@@ -48,26 +48,22 @@ Value normalize(const Value& scores, const AttentionInputs& in) {
   const Value shape =
       concat({apply("Shape", {in.query}, {{"end", Index{3}}}), in.sink.builder->ints({1})}, 0);
   const Value column = apply("Expand", {reshape(in.sink, {-1, 1, 1}), shape});
-  return slice(softmax(concat({scores, in.shares_keys ? fold_heads(column, in) : column}, -1)), -1, 0, -1);
+  return slice(softmax(concat({scores, column}, -1)), -1, 0, -1);
 }
 
 }  // namespace
 
 AttentionResults attend(const AttentionInputs& in, Scores reported) {
   Builder& b = *in.query.builder;
-  const Value query = in.shares_keys ? fold_heads(in.query, in) : in.query;
-  const Value mask = in.shares_keys && in.mask ? fold_mask(in.mask, in) : in.mask;
-
-  const Value scaled = apply("MatMul", {query, transpose(in.key, {0, 1, 3, 2})}) * scale_of(in);
+  const Value scaled =
+      apply("MatMul", {in.query, transpose(repeat_heads(in.key, in), {0, 1, 3, 2})}) * scale_of(in);
   const Value capped = in.softcap > 0 ? apply("Tanh", {scaled * (1.0 / in.softcap)}) * in.softcap : scaled;
-  const Value masked = capped + mask;
+  const Value masked = capped + in.mask + causal_mask(in);
   Value weights = normalize(masked, in);
   if (in.may_mask_rows) weights = apply("Where", {apply("IsNaN", {weights}), b.real(0, in.query), weights});
-  const Value output = apply("MatMul", {weights, in.value});
+  const Value output = apply("MatMul", {weights, repeat_heads(in.value, in)});
 
-  const Value scores = std::array{scaled, capped, masked, weights}.at(static_cast<std::size_t>(reported));
-  if (!in.shares_keys) return {output, scores};
-  return {unfold_heads(output, in), unfold_heads(scores, in)};
+  return {output, std::array{scaled, capped, masked, weights}.at(static_cast<std::size_t>(reported))};
 }
 
 Value split_heads(const Value& x, Index heads) {

@@ -14,8 +14,9 @@ struct AttentionInputs {
   Value query;  ///< [B, N, S, H]
   Value key;    ///< [B, N or a divisor of it, T, H]
   Value value;
-  Value mask;  ///< optional; added to the scores, against which it broadcasts
-  Value sink;  ///< optional; [N or 1], the score of one more key, whose value is zero
+  Value mask;          ///< optional; added to the scores, against which it broadcasts
+  Value causal_start;  ///< optional; one element. Query i sees the keys up to this + i.
+  Value sink;          ///< optional; [N or 1], the score of one more key, whose value is zero
   std::optional<float> scale;
   float softcap = 0;
   bool shares_keys = false;    ///< whether there may be fewer key heads than query heads

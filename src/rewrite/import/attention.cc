@@ -78,8 +78,13 @@ void standard_attention(Builder& b) {
   }
   const Index before = window_size(b, "left_window_size");
   const Index after = window_size(b, "right_window_size");
-  const Value window =
-      within_window(in.query, in.key, first, before, b.attributes.flag("is_causal") ? 0 : after);
+  const bool is_causal = b.attributes.flag("is_causal");
+  // With padding, each sample has its own diagonal.
+  if (is_causal && !padding) in.causal_start = first ? first : b.ints({0});
+  const Value window = within_window(in.query, in.key, first, before,
+                                     in.causal_start ? kUnbounded
+                                     : is_causal     ? 0
+                                                     : after);
   const Value given = standard_mask(b, in);
   in.mask = given + mask_from(window, kNever, in.query) + padding;
   in.may_mask_rows = given || padding || before != kUnbounded;

@@ -1,150 +1,184 @@
+#include "ops/attention.h"
+
 #include <algorithm>
+#include <limits>
 
 #include "graph/pattern.h"
-#include "ops/operands.h"
+#include "kernels/vector/vector.h"
+#include "rewrite/attention_match.h"
+#include "rewrite/import.h"
 #include "runtime/lower/passes.h"
+#include "runtime/lower/views.h"
 #include "runtime/program.h"
 
 namespace bitwright {
 namespace {
 
-// Grows a match outwards from a Softmax. Anything that it does not know stays outside, as an operand.
-class AttentionMatch {
+const AttentionSpec* attention_spec(const Node& node) {
+  const Payload* const payload = node.domain == kRuntimeDomain ? node.find<Payload>("attention") : nullptr;
+  return payload != nullptr ? std::any_cast<AttentionSpec>(&payload->value) : nullptr;
+}
+
+class AttentionLowering {
  public:
-  AttentionMatch(const Editor& editor, const KnownTypes& types, const Node& softmax)
-      : editor_(editor), types_(types) {
-    const KnownType* const scores = type(softmax.inputs[0]);
-    const Index axis = softmax.get<Index>("axis", -1);
-    if (scores == nullptr || scores->dtype != DType::f32 || scores->rank() < 2 ||
-        (axis != -1 && axis != scores->rank() - 1))
-      return;
-    if (match_scores(softmax.inputs[0])) match_result(softmax);
-  }
+  AttentionLowering(Editor& editor, AttentionMatch found)
+      : editor_(editor),
+        found_(std::move(found)),
+        spec_{.q = operand(found_.q),
+              .k = operand(found_.k),
+              .v = operand(found_.v),
+              .scale = found_.scale,
+              .zero_nan_rows = found_.zero_nan_rows} {}
 
-  /// The last node that the fused one stands for; null if there is no match.
-  const Node* last() const { return last_; }
-
-  Node fused() const {
-    Node node{"Attention", {q_, k_, v_, mask_},        last_->outputs, attributes_,
-              name_,       std::string(kRuntimeDomain)};
-    node.inputs.insert(node.inputs.end(), factors_.begin(), factors_.end());
-    node.attributes.emplace("scale", scale_);
-    return node;
+  void run() && {
+    for (const std::string& factor : found_.factors) spec_.factors.push_back(input(factor));
+    take_causal_mask();
+    take_boolean_mask();
+    take_masks();
+    const Node& last = take_output_order();
+    Node fused{"Attention",          inputs_,
+               last.outputs,         found_.softmax->attributes,
+               found_.softmax->name, std::string(kRuntimeDomain)};
+    fused.attributes.erase("axis");
+    fused.attributes["attention"] = Payload{spec_};
+    editor_.replace(last, std::move(fused));
   }
 
  private:
-  const KnownType* type(const std::string& value) const {
-    const auto found = types_.find(value);
-    return found != types_.end() ? &found->second : nullptr;
+  std::size_t input(const std::string& value) {
+    inputs_.push_back(value);
+    return inputs_.size() - 1;
   }
-  Index rank(const std::string& value) const { return type(value) != nullptr ? type(value)->rank() : -1; }
+  ViewedOperand operand(const std::string& value) { return {input(value)}; }
 
-  // The producer of a value that nothing else needs.
-  const Node* inner(const std::string& value, std::string_view op) const {
-    return editor_.sole_reader(value) != nullptr ? editor_.producer(value, op) : nullptr;
-  }
-
-  bool is_one_number(const std::string& value) const {
-    const KnownType* const known = type(value);
-    return known != nullptr && (known->shape.empty() || known->fixed_shape() == Shape{1});
-  }
-
-  // What is left of `value` without the products by one number that end it. With `take`, they join the scale.
-  std::string without_factors(std::string value, bool take) {
-    while (true) {
-      const Node* const division = inner(value, "Div");
-      const Node* const product = inner(value, "Mul");
-      if (division != nullptr && is_one_number(division->inputs[1]) &&
-          number_in(editor_, division->inputs[1])) {
-        if (take) scale_ /= static_cast<float>(number_in(editor_, division->inputs[1]).value_or(1));
-        value = division->inputs[0];
-      } else if (product != nullptr &&
-                 (is_one_number(product->inputs[0]) || is_one_number(product->inputs[1]))) {
-        const int factor = is_one_number(product->inputs[1]) ? 1 : 0;
-        if (take) factors_.push_back(product->inputs[factor]);
-        value = product->inputs[1 - factor];
-      } else {
-        return value;
-      }
-    }
+  // Removes the first mask that `is_wanted` from the list, and returns its producer.
+  const Node* take_mask(FunctionRef<bool(const Node&)> is_wanted) {
+    const auto found = std::ranges::find_if(found_.masks, [&](const std::string& mask) {
+      return editor_.producer(mask) != nullptr && is_wanted(*editor_.producer(mask));
+    });
+    if (found == found_.masks.end()) return nullptr;
+    const Node* const producer = editor_.producer(*found);
+    found_.masks.erase(found);
+    return producer;
   }
 
-  // Reads through a Transpose, whose order becomes the attribute `key`.
-  std::string without_transpose(const std::string& value, const std::string& key, bool rows_must_be_dense) {
-    const Node* const transpose = editor_.producer(value, "Transpose");
-    if (transpose == nullptr || !take_order(*transpose, key, rows_must_be_dense)) return value;
-    return transpose->inputs[0];
+  void take_causal_mask() {
+    if (found_.selection && !found_.selects_first) return;
+    const Node* const triangle = take_mask([](const Node& node) {
+      return node.is("Trilu") && node.has_input(1) && node.metadata.contains(kCausalMaskKey);
+    });
+    if (triangle != nullptr) spec_.first_hidden = input(triangle->inputs[1]);
   }
 
-  bool take_order(const Node& transpose, const std::string& key, bool rows_must_be_dense) {
-    const auto order = transpose.get<Shape>("perm", {});
+  // Where(allowed, 0, -infinity), which would take four times the memory of its condition.
+  void take_boolean_mask() {
+    if (found_.selection) return;
+    const Node* const where = take_mask([&](const Node& node) {
+      const auto is_scalar = [&](const std::string& value, double number) {
+        return number_in(editor_, value) == number && editor_.constant(value)->shape().size() <= 2;
+      };
+      return node.is("Where") && editor_.sole_reader(node.outputs[0]) != nullptr &&
+             is_scalar(node.inputs[1], 0) &&
+             is_scalar(node.inputs[2], -std::numeric_limits<double>::infinity());
+    });
+    if (where != nullptr) found_.selection = {where->inputs[0], where->inputs[2]};
+  }
+
+  void take_masks() {
+    std::string sum;
+    for (const std::string& mask : found_.masks)
+      sum = sum.empty() ? mask : editor_.add(mask + "_sum", "Add", {sum, mask});
+    if (!sum.empty()) spec_.mask = operand(sum);
+    if (!found_.selection) return;
+    spec_.condition = operand(found_.selection->condition);
+    spec_.fill = input(found_.selection->fill);
+    spec_.keeps_where_true = found_.selection->keeps_where_true;
+    spec_.selects_first = found_.selects_first;
+  }
+
+  // Returns the last node that the step stands for.
+  const Node& take_output_order() {
+    const Node* const transpose = editor_.sole_reader(found_.result->outputs[0], "Transpose");
+    const Shape order = transpose != nullptr ? transpose->get<Shape>("perm", {}) : Shape();
     if (order.size() < 2 || !std::ranges::is_permutation(order, all_axes(rank_of(order))) ||
-        (rows_must_be_dense && order.back() != rank_of(order) - 1)) {
-      return false;
-    }
-    attributes_.emplace(key, order);
-    return true;
+        order.back() != rank_of(order) - 1)
+      return *found_.result;
+    spec_.output_order = order;
+    return *transpose;
   }
 
-  bool match_scores(std::string scores) {
-    if (const Node* const add = inner(scores, "Add")) {
-      const int side = inner(without_factors(add->inputs[0], false), "MatMul") != nullptr ? 0 : 1;
-      scores = add->inputs[side];
-      mask_ = add->inputs[1 - side];
-    }
-    const Node* const product = inner(without_factors(scores, true), "MatMul");
-    if (product == nullptr || rank(product->inputs[0]) < 2 || rank(product->inputs[1]) < 2) return false;
-    // A constant matrix is a layer's weights, and is better packed once.
-    if (rank(product->inputs[1]) == 2) return false;
-    q_ = without_transpose(without_factors(product->inputs[0], true), "q_order", true);
-    k_ = without_transpose(without_factors(product->inputs[1], true), "k_order", false);
-    return true;
-  }
-
-  // PyTorch's scaled_dot_product_attention exports with Where(IsNaN(p), 0, p) after the Softmax.
-  std::string after_nan_guard(const std::string& probabilities) {
-    using namespace pattern;
-    static const Pattern guard = op("Where", {op("IsNaN", {value("p")}), number(0), value("p")});
-    const std::vector<const Node*>& readers = editor_.readers(probabilities);
-    if (readers.size() != 2 || editor_.is_output(probabilities)) return probabilities;
-    const Node& where = *readers[readers[0]->is("Where") ? 0 : 1];
-    const std::optional<Match> found = match(editor_, where, guard);
-    if (!found || (*found)["p"] != probabilities || found->number_rank > 2 || !is_enclosed(editor_, *found))
-      return probabilities;
-    attributes_.emplace("zero_nan_rows", Index{1});
-    return where.outputs[0];
-  }
-
-  void match_result(const Node& softmax) {
-    const std::string probabilities = after_nan_guard(softmax.outputs[0]);
-    const Node* const product = editor_.sole_reader(probabilities, "MatMul");
-    if (product == nullptr || product->inputs[0] != probabilities || rank(product->inputs[1]) < 3) return;
-    v_ = without_transpose(product->inputs[1], "v_order", false);
-    name_ = softmax.name;
-    const Node* const transpose = editor_.sole_reader(product->outputs[0], "Transpose");
-    last_ = transpose != nullptr && take_order(*transpose, "output_order", true) ? transpose : product;
-  }
-
-  const Editor& editor_;
-  const KnownTypes& types_;
-  std::string q_;
-  std::string k_;
-  std::string v_;
-  std::string mask_;
-  std::string name_;
-  float scale_ = 1;
-  std::vector<std::string> factors_;
-  std::map<std::string, Attribute> attributes_;
-  const Node* last_ = nullptr;
+  Editor& editor_;
+  AttentionMatch found_;
+  std::vector<std::string> inputs_;
+  AttentionSpec spec_;
 };
+
+// Adds a copy of the attention with another spec, and returns its result.
+std::string add_variant(Editor& editor, Node attention, const AttentionSpec& spec) {
+  attention.attributes["attention"] = Payload{spec};
+  attention.outputs = {editor.fresh_name(attention.outputs[0] + "_operand")};
+  return editor.add(std::move(attention)).outputs[0];
+}
+
+// `reshape` merges the heads. It comes to act on the codes.
+void emit_codes(Editor& editor, const Node& attention, AttentionSpec spec, const Node& reshape) {
+  const Node* const quantize = editor.sole_reader(reshape.outputs[0], "QuantizeLinear");
+  if (quantize != nullptr) spec.output_scaling = unsigned_scaling(editor, *quantize);
+  if (!spec.output_scaling) return;
+  const std::string codes = add_variant(editor, attention, spec);
+  editor.replace(*quantize, {"Reshape", {codes, reshape.inputs[1]}, quantize->outputs, reshape.attributes});
+}
+
+// `reshape` and the old step stay for their shapes, and do not
+// run.
+void emit_split_operand(Editor& editor, const KnownTypes& types, const Node& attention, AttentionSpec spec,
+                        const Node& reshape) {
+  const Node* const split = editor.sole_reader(reshape.outputs[0]);
+  const auto heads = types.find(attention.outputs[0]);
+  if (split == nullptr || split->op != "SplitOperand" || spec.output_order != Shape{0, 2, 1, 3} ||
+      heads == types.end())
+    return;
+  spec.split_depth = split->get<Index>("depth", 0);
+  if (heads->second.shape[2].value_or(0) * heads->second.shape[3].value_or(0) != spec.split_depth) return;
+  const std::string operand = add_variant(editor, attention, spec);
+  const std::string leading =
+      editor.add(operand + "_sizes", "Shape", {reshape.outputs[0]}, {{"end", Index{-1}}});
+  const std::string width = editor.add_constant("width", Constant::ints({split_width(spec.split_depth)}));
+  const std::string sizes = editor.add(operand + "_sizes", "Concat", {leading, width}, {{"axis", Index{0}}});
+  editor.replace(*split, {"Reshape", {operand, sizes}, split->outputs, {{"allowzero", Index{1}}}});
+}
 
 }  // namespace
 
 void fuse_attention(Editor& editor, const KnownTypes& types) {
   editor.for_each_node([&](const Node& node) {
-    if (!node.is("Softmax") || !node.has_output(0)) return;
-    const AttentionMatch found(editor, types, node);
-    if (found.last() != nullptr) editor.replace(*found.last(), found.fused());
+    AttentionSearch search = match_attention(editor, types, node);
+    if (search.match) AttentionLowering(editor, *std::move(search.match)).run();
+  });
+}
+
+void read_attention_in_place(Editor& editor, const KnownTypes& types) {
+  editor.for_each_node([&](const Node& node) {
+    if (attention_spec(node) == nullptr) return;
+    AttentionSpec spec = *attention_spec(node);
+    Node reading = node;
+    std::vector<ViewedOperand*> operands = {&spec.q, &spec.k, &spec.v};
+    if (spec.mask) operands.push_back(&*spec.mask);
+    if (spec.condition) operands.push_back(&*spec.condition);
+    for (ViewedOperand* operand : operands)
+      *operand = read_through(editor, types, operand->input, reading.inputs);
+    reading.attributes["attention"] = Payload{spec};
+    editor.replace(node, std::move(reading));
+  });
+}
+
+void fuse_attention_outputs(Editor& editor, const KnownTypes& types) {
+  editor.for_each_node([&](const Node& node) {
+    const AttentionSpec* const spec = attention_spec(node);
+    const Node* const reshape = spec != nullptr ? editor.sole_reader(node.outputs[0], "Reshape") : nullptr;
+    if (reshape == nullptr) return;
+    emit_codes(editor, node, *spec, *reshape);
+    emit_split_operand(editor, types, node, *spec, *reshape);
   });
 }
 

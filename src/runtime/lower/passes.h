@@ -25,11 +25,17 @@ void spread_channels_last(Editor& editor, const KnownTypes& types);
 /// it.
 void hoist_quantizing(Editor& editor);
 
+/// Has each attention write the next linear layer's operand, where that is codes or the split operand.
+void fuse_attention_outputs(Editor& editor, const KnownTypes& types);
+
 /// Gives each layer the bias, residual, activation and quantizing that follow it, and the quantizing before
 /// it.
 void fuse_epilogues(Editor& editor);
 
 std::optional<Constant> constant_input(const Editor& editor, const Node& node, std::size_t i);
+
+/// Has each attention read its operands through the steps that only rearrange them.
+void read_attention_in_place(Editor& editor, const KnownTypes& types);
 
 /// The scaling of a QuantizeLinear or DequantizeLinear, if it is one constant, with uint8 codes.
 std::optional<Scaling> unsigned_scaling(const Editor& editor, const Node& node);

@@ -1,0 +1,140 @@
+#include "kernels/attention/softmax.h"
+
+#include "kernels/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/attention/softmax.cc"
+#include <hwy/foreach_target.h>
+
+#include "kernels/vector/math-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace bitwright::HWY_NAMESPACE {
+namespace {
+
+// e^(x - greatest), within 3e-7. Below 2^-100 it is zero: smaller probabilities would make denormal products,
+// which are slow.
+HWY_INLINE Floats probability(Floats x, Floats greatest) {
+  const Floats power = hn::Mul(hn::Sub(x, greatest), splat(std::numbers::log2e_v<float>));
+#if HWY_TARGET == HWY_AVX3
+  // One instruction takes the fraction above the floor, and one multiplies by 2 to the floor.
+  const Floats fraction{_mm512_maskz_reduce_ps(0xffff, power.raw, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)};
+  const Floats factor =
+      polynomial(fraction, 1.0F, 0.693151312F, 0.240164450F, 0.0557999131F, 0.00901703032F, 0.00186713007F);
+  const __mmask16 counts = _mm512_cmp_ps_mask(power.raw, splat(-100).raw, _CMP_NLE_UQ);
+  return Floats{_mm512_maskz_scalef_ps(counts, factor.raw, power.raw)};
+#else
+  return hn::IfThenZeroElse(hn::Le(power, splat(-100)), exp2_in_range(power));
+#endif
+}
+
+template <bool kHasAddends>
+HWY_INLINE Floats scale_scores(float* scores, float scale, const float* addends, Index n, float so_far) {
+  const auto step = [&](Index i, auto count, Floats& greatest) HWY_ATTR {
+    Floats score = load(scores + i);
+    score = kHasAddends ? hn::MulAdd(score, splat(scale), load(addends + i, count))
+                        : hn::Mul(score, splat(scale));
+    score = pad(score, splat(-kInfinity), count);
+    store(score, scores + i);
+    greatest = hn::Max(score, greatest);  // a NaN may be missed here; it reaches the sum anyway
+  };
+  return reduce_vectors(n, splat(so_far), step, [](Floats a, Floats b) HWY_ATTR { return hn::Max(a, b); });
+}
+
+[[gnu::flatten]] void find_greatest(float* scores, float scale, const float* addends, Index n,
+                                    RunningSoftmax& row) {
+  const Floats greatest = addends != nullptr ? scale_scores<true>(scores, scale, addends, n, row.greatest)
+                                             : scale_scores<false>(scores, scale, addends, n, row.greatest);
+  row.previous = row.greatest;
+  row.greatest = hn::GetLane(hn::MaxOfLanes(kFloats, greatest));
+}
+
+// One chain of additions, so that hidden keys at the end of a row cannot change the bits of its sum.
+[[gnu::flatten]] void exponentiate(float* scores, Index n, Index end, RunningSoftmax& row, float* results,
+                                   Index width) {
+  const Floats greatest = splat(row.greatest);
+  Floats sums = load(row.sums);
+  if (width > 0 && row.greatest != row.previous) {
+    const Floats factor = probability(splat(row.previous), greatest);
+    sums = hn::Mul(sums, factor);
+    for (Index i = 0; i < width; i += kLanes) store(hn::Mul(load(results + i), factor), results + i);
+  }
+  Index i = 0;
+#pragma GCC unroll 2
+  for (; i < n; i += kLanes) {
+    const Floats weights = probability(load(scores + i), greatest);
+    store(weights, scores + i);
+    sums = hn::Add(sums, weights);
+  }
+  for (; i < end; i += kLanes) store(splat(0), scores + i);
+  store(sums, row.sums);
+}
+
+float normalize(const RunningSoftmax& row, float* results, Index width) {
+  const float sum = hn::GetLane(hn::SumOfLanes(kFloats, load(row.sums)));
+  for (Index i = 0; i < width; i += kLanes) store(hn::Mul(load(results + i), splat(1 / sum)), results + i);
+  return sum;
+}
+
+[[gnu::flatten]] void select(const std::uint8_t* flags, bool keeps_where_true, float fill, float scale,
+                             const float* addends, float* scores, Index n) {
+  for_each_vector(n, [&](Index i, auto count) HWY_ATTR {
+    const auto is_false = hn::RebindMask(kFloats, hn::Eq(load(flags + i, count), hn::Zero(kInts)));
+    const Floats score =
+        hn::MulAdd(load(scores + i), splat(scale), addends != nullptr ? load(addends + i, count) : splat(0));
+    store(keeps_where_true ? hn::IfThenElse(is_false, splat(fill), score)
+                           : hn::IfThenElse(is_false, score, splat(fill)),
+          scores + i);
+  });
+}
+
+[[gnu::flatten]] void widen(const std::uint16_t* halves, float* values, Index n) {
+  for_each_vector(n, [&](Index i, auto count) HWY_ATTR {
+    store(hn::BitCast(kFloats, hn::ShiftLeft<16>(load(halves + i, count))), values + i, count);
+  });
+}
+
+Index end_above(const float* values, float bound, Index n) {
+  while (n >= kLanes && hn::AllTrue(kFloats, hn::Le(load(values + n - kLanes), splat(bound)))) n -= kLanes;
+  while (n > 0 && values[n - 1] <= bound) --n;
+  return n;
+}
+
+[[gnu::flatten]] void score_keys(const float* query, const float* keys, Index stride, Index count, Index size,
+                                 float* scores) {
+  for (Index key = 0; key < count; ++key, keys += stride) {
+    Floats sums = splat(0);
+    for_each_vector(size, [&](Index i, auto lanes) HWY_ATTR {
+      sums = hn::MulAdd(load(query + i, lanes), load(keys + i, lanes), sums);
+    });
+    scores[key] = hn::GetLane(hn::SumOfLanes(kFloats, sums));
+  }
+}
+
+// Four rows at a time, so that the results go through memory a quarter as often.
+[[gnu::flatten]] void add_values(const float* weights, const float* values, Index stride, Index count,
+                                 Index size, float* results) {
+  const auto add_rows = [&](Index first, Index rows) HWY_ATTR {
+    for_each_vector(size, [&](Index i, auto lanes) HWY_ATTR {
+      Floats sums = load(results + i);
+      for (Index row = first; row < first + rows; ++row)
+        sums = hn::MulAdd(splat(weights[row]), load(values + row * stride + i, lanes), sums);
+      store(sums, results + i);
+    });
+  };
+  for (Index first = 0; first + 4 <= count; first += 4) add_rows(first, 4);
+  add_rows(count / 4 * 4, count % 4);
+}
+
+constexpr SoftmaxKernels kKernels = {find_greatest, exponentiate, normalize,  select,
+                                     widen,         end_above,    score_keys, add_values};
+
+}  // namespace
+}  // namespace bitwright::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+const bitwright::SoftmaxKernels& bitwright::softmax_kernels(Isa isa) {
+  return BITWRIGHT_COPY_FOR(isa, kKernels);
+}
+#endif

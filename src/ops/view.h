@@ -1,0 +1,78 @@
+// Reading a tensor through steps that only rearrange it, without running them.
+#pragma once
+
+#include "ops/operands.h"
+#include "ops/strided.h"
+
+namespace bitwright {
+
+/// One such step. The shape of its result comes from the graph, so it holds only what that does not tell.
+struct ViewStep {
+  enum class Kind : std::uint8_t { reshape, transpose, expand, slice };
+
+  Kind kind;
+  Shape order = {};  ///< of a transpose
+  /// A slice takes neighbours along one axis, which it drops if its result has no room for it. Negative
+  /// numbers count from the end.
+  Index axis = 0;
+  Index start = 0;
+};
+
+/// Where the elements of a value lie in one of a step's inputs. An axis may be made of several strided
+/// factors: heads that are repeated for grouped queries are two, of which one has a stride of 0. What strides
+/// cannot express is copied to scratch memory.
+class View {
+ public:
+  /// All of input `input`.
+  View(const Inputs& in, std::size_t input);
+
+  void apply(const ViewStep& step, const Shape& result, ScratchLayout& layout);
+  /// Adds leading axes, and repeats those of size 1.
+  void expand(const Shape& result);
+  /// Gives the last two axes one stride each, and with `dense_rows` makes the last one's 1.
+  void make_matrices(bool dense_rows, ScratchLayout& layout);
+
+  const Shape& shape() const { return shape_; }
+  /// Of an axis with one stride, counted from the end.
+  Index stride(Index axis) const;
+  /// In elements, of matrix `i` among those of the leading axes.
+  Index offset_of_matrix(Index i) const;
+
+  /// Makes the copies, if there are any, and returns what offsets count from.
+  const std::byte* read(const Call& call) const;
+
+ private:
+  struct Factor {
+    Index size;
+    Index stride;
+  };
+  using Axis = std::vector<Factor>;  // outermost first; none has a size of 1
+  struct Copy {
+    StridedCopy copy;
+    ScratchLayout::Part<std::byte> target;
+  };
+
+  void make_dense(const Shape& shape);
+  void copy_to_scratch(ScratchLayout& layout);
+  Axis merged_factors() const;
+  bool try_reshape(const Shape& result);
+  void slice(const ViewStep& step, const Shape& result, ScratchLayout& layout);
+
+  std::size_t input_;
+  DType dtype_;
+  Shape shape_;
+  std::vector<Axis> axes_;
+  Index start_ = 0;
+  std::vector<Copy> copies_;
+};
+
+/// How a step finds one operand among its inputs.
+struct ViewedOperand {
+  std::size_t input;
+  std::vector<ViewStep> steps = {};
+  std::size_t first_shape = 0;  ///< the inputs from here on hold the shape after each step
+
+  View view(Inputs& in, ScratchLayout& layout) const;
+};
+
+}  // namespace bitwright
