@@ -14,6 +14,7 @@ class Calls {
   /// `store` must outlive it.
   explicit Calls(WeightStore& store) : store_(store) {}
 
+  /// Whether the layer's weights, and all that is rounded without calibration, are written here.
   static bool takes(const Annotation& annotation);
 
   /// Decides the layer's codes, before any graph is edited. If its weights cannot be quantized, the
@@ -26,19 +27,29 @@ class Calls {
   /// Rewrites a layer that was added.
   void convert(Editor& editor, const Annotation& annotation) const;
 
-  /// The codes of one layer.
+  /// A weight or a bias, in one of two forms.
+  struct Operand {
+    const QuantizedWeight* plain = nullptr;
+    const PackedMatrix* packed = nullptr;
+
+    explicit operator bool() const { return plain != nullptr || packed != nullptr; }
+  };
+
   struct Operands {
-    std::vector<const QuantizedWeight*> weights;
-    const QuantizedWeight* bias = nullptr;  ///< if it has a format
+    std::vector<Operand> weights;
+    Operand bias;  ///< if it has a format
   };
 
  private:
+  Operand store_weight(const Annotation& annotation, const Weight& weight);
+  Operand store_bias(const Annotation& annotation, const Weight& bias, const Format& format);
+
   WeightStore& store_;
   std::unordered_map<const Annotation*, Operands> operands_;
   std::set<const QuantizedWeight*> read_;
 };
 
-/// Adds the nodes that give the whole weight in float, in its own shape, and names their result.
+/// Adds the standard operators that give the whole weight in float, in its own shape, and names their result.
 std::string decode_weight(Editor& editor, const Weight& weight, const QuantizedWeight& quantized);
 
 }  // namespace bitwright

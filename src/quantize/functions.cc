@@ -2,179 +2,267 @@
 
 #include <limits>
 #include <numeric>
-#include <set>
+
+#include "ops/packed_matrix.h"
+#include "quantize/functions_formats.h"
+#include "runtime/lower/calls.h"
 
 namespace bitwright {
 namespace {
 
-// ONNX's numbers for the types of attributes.
-constexpr int kIntAttribute = 2;
-constexpr int kStringAttribute = 3;
-constexpr int kIntsAttribute = 7;
+TermAttributes forwarded_conv_attributes() {
+  TermAttributes attributes = {{"auto_pad", AttributeReference{"auto_pad", kStringAttribute}},
+                               {"group", AttributeReference{"group", kIntAttribute}}};
+  for (const char* name : {"dilations", "kernel_shape", "pads", "strides"})
+    attributes[name] = AttributeReference{name, kIntsAttribute};
+  return attributes;
+}
 
-// What decides a body.
-struct Variant {
-  std::string op;
-  std::string activations;
-  Index spatial_axes = 0;
+// `x` with `count` more axes of size 1 at its end.
+Term widened(const Term& x, Index count) {
+  Shape axes(count);
+  std::iota(axes.begin(), axes.end(), -count);
+  return formula("Unsqueeze", {x, x.body->ints(axes)});
+}
 
-  std::string overload() const {
-    return op == "Conv" ? text("{}_{}d", activations, spatial_axes) : activations;
-  }
-};
-
-// The input's rows as codes, with their parameters in columns of shape [rows, 1].
-struct QuantizedRows {
-  std::string codes;
-  std::string scale;
-  std::string zero_point;  // float
-};
-
-class BodyBuilder {
+// The body of Linear or Conv.
+class LayerBody {
  public:
-  explicit BodyBuilder(Variant variant) : variant_(std::move(variant)) {}
+  /// `weight_rank` is that of the byte form's codes.
+  LayerBody(const Node& call, Index weight_rank)
+      : call_(call), attributes_(call), settings_(attributes_), weight_rank_(weight_rank) {
+    x_ = body_.input("X");
+    codes_ = body_.input("W");
+    scales_ = body_.input("W_scale");
+    zero_points_ = body_.input("W_zero_point");
+    bias_ = body_.input("B");
+    if (!call.has_input(kCallBias)) bias_ = {};
+    if (!is_byte_form()) outer_scales_ = body_.input("W_outer_scale");
+  }
 
-  Function build(Index opset) && {
-    Function function{std::string(kFileDomain), variant_.op, variant_.overload()};
-    function.opsets = {{"", opset}};
-    function.attributes = {{"weights", std::nullopt}, {"activations", std::nullopt}};
-    if (variant_.op == "Conv") {
-      for (const auto& [name, reference] : conv_attributes()) function.attributes[name] = std::nullopt;
-      variant_.activations == "f32" ? float_conv() : integer_conv();
-    } else {
-      variant_.activations == "f32" ? float_linear() : integer_linear();
-    }
-    for (const char* name : {"X", "W", "W_scale", "W_zero_point", "B"}) body_.inputs.push_back({name});
-    body_.outputs = {{"Y"}};
-    function.body = std::move(body_);
-    return function;
+  Graph build() && {
+    const bool is_linear = call_.op == "Linear";
+    const bool is_integer = is_byte_form() && settings_.has_byte_activations();
+    const Term result = is_linear ? (is_integer ? integer_linear() : float_linear())
+                                  : (is_integer ? integer_conv() : float_conv());
+    return std::move(body_).finish(spell_rounding(settings_.outputs, result, is_linear ? -1 : 1));
   }
 
  private:
-  static std::map<std::string, Attribute> conv_attributes() {
-    std::map<std::string, Attribute> attributes = {
-        {"auto_pad", AttributeReference{"auto_pad", kStringAttribute}},
-        {"group", AttributeReference{"group", kIntAttribute}}};
-    for (const char* name : {"dilations", "kernel_shape", "pads", "strides"}) {
-      attributes[name] = AttributeReference{name, kIntsAttribute};
+  // The input's rows as uint8 codes, with their parameters in columns of shape [rows, 1].
+  struct QuantizedRows {
+    Term codes;
+    Term scale;
+    Term zero_point;  // float
+  };
+
+  bool is_byte_form() const { return !call_.attributes.contains("weight_shape"); }
+  Term plus_bias(const Term& product) const { return bias_ ? product + bias_ : product; }
+
+  Term centred_weights(DType type) const {
+    const Term zero_points = widened(cast_term(zero_points_, type), weight_rank_ - 1);
+    return cast_term(codes_, type) - zero_points;
+  }
+
+  // `matrix_to_weights` of the decoded matrix, or with `as_columns` a linear layer's [K, N].
+  Term float_weights(bool as_columns) {
+    if (is_byte_form()) {
+      const Term centred = centred_weights(DType::f32);
+      const Term weights = centred * widened(scales_, weight_rank_ - 1);
+      return as_columns ? transpose_term(weights, {1, 0}) : weights;
     }
-    return attributes;
+    const Format format = parse_format(call_.get<std::string>("weights", "f32"));
+    const bool has_columns = has_blocks_along_outputs(format);
+    const Term shape = body_.ints_attribute("weight_shape");
+    const Term outputs = slice_term(shape, 0, 1);
+    const Term depth = product_of(shape) / outputs;
+    Term matrix = spell_decoding(format, {codes_, scales_, zero_points_, outer_scales_},
+                                 has_columns ? depth : outputs, has_columns ? outputs : depth);
+    if (has_columns != as_columns) matrix = transpose_term(matrix, {1, 0});
+    if (as_columns) return matrix;
+    const Term channels = slice_term(shape, 1, 2);
+    return reshape_term(transpose_term(reshape_term(matrix, {outputs, depth / channels, channels}), {0, 2, 1}),
+                        {shape});
   }
 
-  std::string add(const std::string& result, std::string op, std::vector<std::string> inputs,
-                  std::map<std::string, Attribute> attributes = {}) {
-    body_.nodes.push_back({std::move(op), std::move(inputs), {result}, std::move(attributes)});
-    return result;
-  }
-  std::string constant(const std::string& name, Constant value) {
-    return constants_.insert(name).second ? add(name, "Constant", {}, {{"value", std::move(value)}}) : name;
-  }
-  std::string number(const std::string& name, float value) { return constant(name, Constant::scalar(value)); }
-  std::string last_axis() { return constant("last_axis", Constant::ints({-1})); }
-  std::string cast(const std::string& value, DType to) {
-    return add(text("{}_{}", value, dtype_name(to)), "Cast", {value}, {{"to", static_cast<Index>(to)}});
-  }
-  // `value` with `count` more axes of size 1 at its end.
-  std::string widened(const std::string& value, Index count) {
-    Shape axes(count);
-    std::iota(axes.begin(), axes.end(), -count);
-    return add(value + "_widened", "Unsqueeze",
-               {value, constant(text("last_{}_axes", count), Constant::ints(axes))});
+  Term float_linear() {
+    const Term weights = float_weights(true);
+    if (settings_.arithmetic.split) return plus_bias(split_product(weights));
+    return plus_bias(formula("MatMul", {spell_rounding(settings_.activations, x_, -1), weights}));
   }
 
-  std::string centred_weights(DType type) {
-    const std::string zero_points = widened(cast("W_zero_point", type), variant_.spatial_axes + 1);
-    return add("W_centred", "Sub", {cast("W", type), zero_points});
-  }
-  std::string float_weights() {
-    return add("W_decoded", "Mul",
-               {centred_weights(DType::f32), widened("W_scale", variant_.spatial_axes + 1)});
+  Term split_product(const Term& weights) const {
+    const auto rounded = [](const Term& x) { return spell_rounding(find_format("bf16"), x, -1); };
+    const Term x_high = rounded(x_);
+    const Term w_high = rounded(weights);
+    return formula("MatMul",
+                   {formula("Concat", {x_high, x_high, rounded(x_ - x_high)}, {{"axis", Index{-1}}}),
+                    formula("Concat", {w_high, rounded(weights - w_high), w_high}, {{"axis", Index{0}}})});
   }
 
-  // choose_scaling and encode of formats/encode.h, for the rows of X from `axis` on.
+  Term float_conv() {
+    std::vector<Term> inputs = {spell_rounding(settings_.activations, x_, 1), float_weights(false)};
+    if (bias_) inputs.push_back(bias_);
+    return formula("Conv", inputs, forwarded_conv_attributes());
+  }
+
+  // A row is X from `axis` on.
   QuantizedRows quantize_rows(Index axis) {
-    const std::string rows = add("rows", "Flatten", {"X"}, {{"axis", axis}});
-    const std::string zero = number("zero", 0);
-    const std::string low = add("low", "Min", {add("least", "ReduceMin", {rows, last_axis()}), zero});
-    const std::string high = add("high", "Max", {add("greatest", "ReduceMax", {rows, last_axis()}), zero});
-    const std::string depth = add("depth", "Neg", {low});
-    const std::string least_scale = number("least_scale", std::numeric_limits<float>::min());
-    if (variant_.activations == "int8") {
-      add("step", "Div", {add("magnitude", "Max", {depth, high}), number("steps", 127)});
-      add("scale", "Max", {"step", least_scale});
-      add("zero_point", "Expand", {number("middle", 128), add("column", "Shape", {"scale"})});
-    } else {
-      const std::string steps = number("steps", 255);
-      add("step", "Add", {add("above", "Div", {high, steps}), add("below", "Div", {depth, steps})});
-      add("scale", "Max", {"step", least_scale});
-      add("zero_point", "Min",
-          {add("offset", "Round", {add("exact_offset", "Div", {depth, "scale"})}), steps});
-    }
+    Format format = settings_.activations;
+    format.element = DType::u8;
+    const Term rows = formula("Flatten", {x_}, {{"axis", axis}});
+    auto [scale, zero_point] = spell_integer_scale(format, rows, {-1});
+    zero_point = formula("Expand", {zero_point, formula("Shape", {scale})});
     // QuantizeLinear rounds, offsets and clamps in one pass. It would divide, so it gets scales of 1.
-    add("scaled", "Mul", {rows, add("inverse", "Reciprocal", {"scale"})});
-    add("zero_points", "Squeeze", {cast("zero_point", DType::u8), last_axis()});
-    add("ones", "Expand", {number("one", 1), add("row_count", "Shape", {"zero_points"})});
-    return {add("codes", "QuantizeLinear", {"scaled", "ones", "zero_points"}, {{"axis", Index{0}}}), "scale",
-            "zero_point"};
-  }
-
-  void float_linear() {
-    add("Y", "Add", {add("product", "MatMul", {"X", add("W_columns", "Transpose", {float_weights()})}), "B"});
+    const Term zero_points = formula("Squeeze", {cast_term(zero_point, DType::u8), body_.ints({-1})});
+    const Term ones = formula("Expand", {body_.number(1), formula("Shape", {zero_points})});
+    const Term scaled = rows * formula("Reciprocal", {scale});
+    return {formula("QuantizeLinear", {scaled, ones, zero_points}, {{"axis", Index{0}}}), scale, zero_point};
   }
 
   // MatMulInteger takes one zero point for all of X, so each row's is taken off through the weights' sums.
-  void integer_linear() {
+  Term integer_linear() {
     const QuantizedRows x = quantize_rows(-1);
-    add("sums", "MatMulInteger", {x.codes, add("W_columns", "Transpose", {"W"}), "", "W_zero_point"});
-    add("W_sums", "ReduceSum", {centred_weights(DType::i32), last_axis()}, {{"keepdims", Index{0}}});
-    add("centred_sums", "Sub", {"sums", add("excess", "Mul", {cast(x.zero_point, DType::i32), "W_sums"})});
-    add("product", "Mul", {add("row_scaled", "Mul", {cast("centred_sums", DType::f32), x.scale}), "W_scale"});
-    add("leading_sizes", "Shape", {"X"}, {{"end", Index{-1}}});
-    add("sizes", "Concat", {"leading_sizes", add("channels", "Shape", {"W_scale"})}, {{"axis", Index{0}}});
-    add("Y", "Reshape", {add("biased", "Add", {"product", "B"}), "sizes"}, {{"allowzero", Index{1}}});
+    const Term sums = formula("MatMulInteger", {x.codes, transpose_term(codes_, {1, 0}), {}, zero_points_});
+    const Term weight_sums =
+        formula("ReduceSum", {centred_weights(DType::i32), body_.ints({-1})}, {{"keepdims", Index{0}}});
+    const Term centred_sums = sums - cast_term(x.zero_point, DType::i32) * weight_sums;
+    const Term result = plus_bias(cast_term(centred_sums, DType::f32) * x.scale * scales_);
+    return reshape_term(result, {formula("Shape", {x_}, {{"end", Index{-1}}}), formula("Shape", {scales_})});
   }
-
-  void float_conv() { add("Y", "Conv", {"X", float_weights(), "B"}, conv_attributes()); }
 
   // ConvInteger takes one zero point for the whole batch, and is slow. Float holds these integers as well.
-  void integer_conv() {
+  Term integer_conv() {
     const QuantizedRows x = quantize_rows(1);
-    add("centred_rows", "Sub", {cast(x.codes, DType::f32), x.zero_point});
-    add("centred", "Reshape", {"centred_rows", add("sizes", "Shape", {"X"})}, {{"allowzero", Index{1}}});
-    add("sums", "Conv", {"centred", centred_weights(DType::f32)}, conv_attributes());
-    add("product", "Mul",
-        {"sums", widened(add("scales", "Mul", {x.scale, "W_scale"}), variant_.spatial_axes)});
-    add("Y", "Add", {"product", widened("B", variant_.spatial_axes)});
+    const Term centred_rows = cast_term(x.codes, DType::f32) - x.zero_point;
+    const Term sums =
+        formula("Conv", {reshape_term(centred_rows, {formula("Shape", {x_})}), centred_weights(DType::f32)},
+                forwarded_conv_attributes());
+    const Term product = sums * widened(x.scale * scales_, weight_rank_ - 2);
+    return bias_ ? product + widened(bias_, weight_rank_ - 2) : product;
   }
 
-  Variant variant_;
-  Graph body_;
-  std::set<std::string> constants_;
+  const Node& call_;
+  Attributes attributes_;
+  CallSettings settings_;
+  Index weight_rank_;
+  FunctionBody body_;
+  Term x_;
+  Term codes_;
+  Term scales_;
+  Term zero_points_;
+  Term bias_;
+  Term outer_scales_;
 };
 
-void name_overloads(Graph& graph, std::map<std::string, Variant>& variants) {
+Graph attention_body(const Node& call) {
+  Attributes attributes(call);
+  const CallSettings settings(attributes);
+  FunctionBody body;
+  std::vector<std::string> inputs;
+  for (const char* name : {"Q", "K", "V", "Scale", "Condition", "Fill"}) inputs.push_back(body.input(name).name);
+  while (inputs.size() < call.inputs.size())
+    inputs.push_back(body.input(text("Mask_{}", inputs.size() - kCallMasks)).name);
+  for (const AttentionCallInput i : {kCallQueries, kCallKeys, kCallAttended})
+    inputs[i] = spell_rounding(settings.activations, {&body, inputs[i]}, i == kCallKeys ? -2 : -1).name;
+  for (const AttentionCallInput i : {kCallCondition, kCallFill}) {
+    if (!call.has_input(i)) inputs[i].clear();
+  }
+  const auto add = [&](const std::string& op, const std::vector<std::string>& names) {
+    std::vector<Term> operands;
+    operands.reserve(names.size());
+    for (const std::string& name : names) operands.push_back({&body, name});
+    return body.add(op, operands).name;
+  };
+  const std::string weights = spell_attention_weights(attributes, inputs, body.number(0).name, add);
+  const Term result = {&body, add("MatMul", {weights, inputs[kCallAttended]})};
+  return std::move(body).finish(spell_rounding(settings.outputs, result, -1));
+}
+
+Graph round_body(const Node& call) {
+  FunctionBody body;
+  const Format format = parse_format(call.get<std::string>("format", ""));
+  return std::move(body).finish(spell_rounding(format, body.input("X"), call.get<Index>("axis", -1)));
+}
+
+Graph decode_body(const Node& call) {
+  FunctionBody body;
+  const std::array parts = {body.input("W"), body.input("W_scale"), body.input("W_zero_point"),
+                            body.input("W_outer_scale")};
+  const Term shape = body.ints_attribute("shape");
+  const Term rows = product_of(slice_term(shape, 0, -1));
+  const Term columns = slice_term(shape, -1, std::numeric_limits<Index>::max());
+  const Term matrix = spell_decoding(parse_format(call.get<std::string>("format", "")), parts, rows, columns);
+  return std::move(body).finish(reshape_term(matrix, {shape}));
+}
+
+// Spells all that decides a call's body. Shapes and a device's summation do not.
+std::string overload_of(const Node& call, Index weight_rank) {
+  const auto setting = [&](const std::string& key) { return call.get<std::string>(key, "f32"); };
+  if (call.op == "Decode") return setting("format");
+  if (call.op == "Round") return text("{},axis={}", setting("format"), call.get<Index>("axis", -1));
+  std::string overload = setting("activations");
+  const bool is_byte_form = call.op != "Attention" && !call.attributes.contains("weight_shape");
+  if (is_byte_form && call.op == "Conv") overload += text("_{}d", weight_rank - 2);
+  if (call.attributes.contains("weight_shape")) overload += ",weights=" + setting("weights");
+  if (setting("outputs") != "f32") overload += ",outputs=" + setting("outputs");
+  if (call.op != "Attention") {
+    Attributes attributes(call);
+    if (CallSettings(attributes).arithmetic.split) overload += ",split";
+    return call.has_input(kCallBias) ? overload : overload + ",no_bias";
+  }
+  if (call.inputs.size() > kCallMasks) overload += text(",masks={}", call.inputs.size() - kCallMasks);
+  if (call.has_input(kCallCondition)) overload += ",selects";
+  for (const std::string flag : {"keeps_where_true", "selects_first", "zero_nan_rows"}) {
+    if (call.get<Index>(flag, 0) != 0) overload += "," + flag;
+  }
+  return overload;
+}
+
+Graph body_of(const Node& call, Index weight_rank) {
+  if (call.op == "Decode") return decode_body(call);
+  if (call.op == "Round") return round_body(call);
+  if (call.op == "Attention") return attention_body(call);
+  return LayerBody(call, weight_rank).build();
+}
+
+Index stored_weight_rank(const Graph& graph, const Node& call) {
+  if ((call.op != "Linear" && call.op != "Conv") || call.attributes.contains("weight_shape")) return 0;
+  const auto weight = graph.constants.find(call.has_input(kCallCodes) ? call.inputs[kCallCodes] : "");
+  if (weight == graph.constants.end() || weight->second.shape().size() < 2)
+    fail("its weights must be a constant of rank 2 or more");
+  return rank_of(weight->second.shape());
+}
+
+void name_overloads(Graph& graph, std::map<std::string, Function>& functions) {
   for (Node& node : graph.nodes) {
-    edit_subgraphs(node, [&](Graph& subgraph) { name_overloads(subgraph, variants); });
+    edit_subgraphs(node, [&](Graph& subgraph) { name_overloads(subgraph, functions); });
     if (node.domain != kFileDomain) continue;
-    const auto weight = graph.constants.find(node.inputs.at(1));
-    if (weight == graph.constants.end()) fail("{}: its weights must be a constant", describe(node));
-    const Variant variant{node.op, node.get<std::string>("activations", "f32"),
-                          rank_of(weight->second.shape()) - 2};
-    node.overload = variant.overload();
-    variants.emplace(node.op + node.overload, variant);
+    with_context(describe(node), [&] {
+      const Index weight_rank = stored_weight_rank(graph, node);
+      node.overload = overload_of(node, weight_rank);
+      Function& function = functions[node.op + node.overload];
+      if (function.name.empty())
+        function = {node.domain, node.op, node.overload, {}, {}, body_of(node, weight_rank)};
+      for (const auto& [key, value] : node.attributes) function.attributes[key] = std::nullopt;
+      if (node.op != "Conv") return;
+      for (const auto& [key, value] : forwarded_conv_attributes()) function.attributes[key] = std::nullopt;
+    });
   }
 }
 
 }  // namespace
 
 void define_layer_functions(Model& model) {
-  std::map<std::string, Variant> variants;
-  name_overloads(model.graph, variants);
-  const Index opset = model.opsets.at("");
-  model.opsets = {{"", opset}};
+  std::map<std::string, Function> functions;
+  name_overloads(model.graph, functions);
+  model.opsets = {{"", model.opsets.at("")}};
   model.functions.clear();
-  for (const auto& [name, variant] : variants) model.functions.push_back(BodyBuilder(variant).build(opset));
-  if (!variants.empty()) model.opsets[std::string(kFileDomain)] = 1;
+  for (auto& [name, function] : functions) {
+    function.opsets = model.opsets;
+    model.functions.push_back(std::move(function));
+  }
+  if (!functions.empty()) model.opsets[std::string(kFileDomain)] = 1;
 }
 
 }  // namespace bitwright

@@ -1,5 +1,5 @@
-// The model-local functions bitwright.Linear and bitwright.Conv. We run a call on integer kernels; any other
-// runtime inlines the body, which spells the same arithmetic in standard operators (docs/file-format.md).
+// The model-local functions in the domain "bitwright". We run a call on our own kernels; any other runtime
+// inlines the body, which spells the same arithmetic in standard operators (docs/file-format.md).
 #pragma once
 
 #include "graph/graph.h"

@@ -2,11 +2,12 @@
 #pragma once
 
 #include "formats/encode.h"
+#include "ops/packed_matrix.h"
 #include "quantize/layers.h"
 
 namespace bitwright {
 
-/// A weight's codes, with its rows first. They are computed only when they are loaded.
+/// A weight's plain integer codes, with its rows first. They are computed only when they are loaded.
 struct QuantizedWeight {
   Constant codes;        ///< in the weight's own shape if that has its rows first, or else [rows, row length]
   Constant scales;       ///< float32 [rows]
@@ -22,16 +23,31 @@ class WeightStore {
   const QuantizedWeight* quantize(const Weight& weight, const Format& format,
                                   std::span<const double> least_scales = {});
 
+  /// The same for a matrix in any format. It is null too if a value would overflow, unless it
+  /// `takes_anything`.
+  const PackedMatrix* pack(const Constant& matrix, const Format& format, bool takes_anything = false);
+
  private:
   struct Entry {
     Constant rows;
     DType element;
+    std::int32_t lowest_code;
     std::vector<Scaling> scalings;
     QuantizedWeight quantized;
   };
 
-  std::unordered_multimap<std::size_t, Entry> entries_;  // by a hash of the rows' elements
+  struct PackedEntry {
+    Constant matrix;
+    PackedMatrix packed;
+  };
+
+  // By a hash of the elements.
+  std::unordered_multimap<std::size_t, Entry> entries_;
+  std::unordered_multimap<std::size_t, PackedEntry> packed_entries_;
 };
+
+/// The weight in its own shape if that has its rows first, or else as [rows, row length].
+Constant rows_first(const Weight& weight);
 
 /// The transpose of a matrix, computed when it is loaded.
 Constant transposed(const Constant& matrix);

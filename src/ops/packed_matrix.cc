@@ -1,0 +1,273 @@
+#include "ops/packed_matrix.h"
+
+#include <cmath>
+#include <mutex>
+
+#include "formats/steps.h"
+#include "kernels/encode/encode.h"
+#include "ops/operands.h"
+#include "ops/registry.h"
+#include "ops/rounding.h"
+
+namespace bitwright {
+namespace {
+
+using PackedTypes = std::array<std::optional<TensorType>, 4>;
+
+// The narrowest that holds the element's codes.
+DType zero_point_type(const Element& element) {
+  const bool is_signed = element.kind == Element::Kind::signed_integer;
+  if (element.bits <= 8) return is_signed ? DType::i8 : DType::u8;
+  return is_signed ? DType::i16 : DType::u16;
+}
+
+// The sizes, with no parts yet.
+Encoded outline_of(const PackedMatrix& matrix) {
+  return {.format = matrix.format,
+          .rows = matrix.rows,
+          .columns = encoded_columns(matrix.format, matrix.columns)};
+}
+
+PackedTypes packed_types(const PackedMatrix& matrix) {
+  const Format& format = matrix.format;
+  const Encoded outline = outline_of(matrix);
+  PackedTypes types;
+  const DType whole = whole_code_type(format);
+  types[kPackedCodes] = whole == DType::undefined ? TensorType{DType::u8, {outline.rows, outline.row_bytes()}}
+                                                  : TensorType{whole, {outline.rows, outline.columns}};
+  Shape innermost = {format.per == Grouping::row ? outline.rows : 1};
+  if (format.has_outer_scale()) types[kPackedOuterScales] = TensorType{DType::f32, innermost};
+  if (format.has_blocks()) {
+    innermost = {outline.block_scale_row(round_up(outline.rows, format.block_rows())),
+                 ceil_div(outline.columns, format.block)};
+    types[kPackedScales] = TensorType{format.has_byte_scales() ? DType::u8 : DType::f32, innermost};
+  }
+  if (format.scale_rule == ScaleRule::affine)
+    types[kPackedZeroPoints] = TensorType{zero_point_type(format.element), innermost};
+  return types;
+}
+
+Tensor with_type(const Tensor& values, DType dtype) {
+  return compute("Cast", {values}, {{"to", static_cast<Index>(dtype)}});
+}
+
+// One encoding serves all the parts that are loaded while any of them is alive.
+class SharedEncoding {
+ public:
+  SharedEncoding(Format format, Constant matrix) : format_(std::move(format)), matrix_(std::move(matrix)) {}
+
+  Tensor part(PackedPart which, const TensorType& type) {
+    const std::shared_ptr<const Encoded> encoded = get();
+    if (which == kPackedZeroPoints) return with_type(encoded->zero_points, type.dtype);
+    if (which == kPackedOuterScales) return encoded->outer_scales;
+    if (which == kPackedScales) return encoded->block_scales;
+    return {type.dtype, type.shape, encoded->codes.bytes(), encoded};
+  }
+
+ private:
+  std::shared_ptr<const Encoded> get() {
+    const std::scoped_lock lock(mutex_);
+    std::shared_ptr<const Encoded> encoded = in_use_.lock();
+    if (encoded) return encoded;
+    const Tensor values = matrix_.load();
+    const Shape& shape = values.shape();
+    ThreadPool pool(1);
+    encoded = std::make_shared<const Encoded>(
+        encode(pool, format_, MatrixView::dense(values.values<float>().data(), shape[0], shape[1])));
+    in_use_ = encoded;
+    return encoded;
+  }
+
+  Format format_;
+  Constant matrix_;
+  std::mutex mutex_;
+  std::weak_ptr<const Encoded> in_use_;
+};
+
+// `values` has room for the encoded columns, which a rotation may have padded.
+void decode_whole_row(const Encoded& encoded, Index row, float* values) {
+  finish_row(encoded.format, decode_row(encoded, row, values), values, encoded.columns);
+}
+
+Constant permuted_constant(const Constant& source, const Shape& order) {
+  return {{source.dtype(), permuted(source.shape(), order)},
+          [source, order] { return compute("Transpose", {source.load()}, {{"perm", order}}); }};
+}
+
+// Signed or not, each code's low byte.
+Tensor unpacked_codes(const Encoded& encoded, DType dtype) {
+  const int bits = encoded.format.element.bits;
+  const std::uint32_t sign = dtype == DType::i8 ? 1U << (bits - 1) : 0;
+  Tensor codes(dtype, {encoded.rows, encoded.columns});
+  std::byte* next = codes.bytes();
+  for (Index row = 0; row < encoded.rows; ++row) {
+    const std::byte* const packed = encoded.codes.bytes() + row * encoded.row_bytes();
+    for (Index column = 0; column < encoded.columns; ++column)
+      *next++ = static_cast<std::byte>((read_code(packed, column, bits) ^ sign) - sign);
+  }
+  return codes;
+}
+
+// What one step of a code is worth, in each block of each row.
+Tensor step_sizes(const Encoded& encoded) {
+  const Format& format = encoded.format;
+  const float unit = format.scale_type == ScaleType::e8m0 ? std::ldexp(1.0F, 2 - format.element.bits) : 1;
+  Tensor steps(DType::f32, encoded.block_scales.shape());
+  for (Index i = 0; i < steps.size(); ++i) {
+    const float scale = format.has_byte_scales()
+                            ? decode_scale(format, encoded.block_scales.values<std::uint8_t>()[i])
+                            : encoded.block_scales.values<float>()[i];
+    steps.values<float>()[i] = unit * scale * encoded.outer_scale(i / steps.shape()[1]);
+  }
+  return steps;
+}
+
+class Lookup final : public Op {
+ public:
+  explicit Lookup(const PackedMatrix& table) : table_(table.load()), columns_(table.columns) {}
+
+  Prepared prepare(Inputs& in) const override {
+    IndexReader::require(in, 0);
+    ScratchLayout layout;
+    const auto rows = layout.add<float>(checked_product(in.threads(), table_.columns));
+    const auto run = [this, rows, count = in.count(0)](const Call& call) {
+      const IndexReader indices(call, 0);
+      for_each_item(call.pool, count, grain_for(columns_), [&](Index i, int thread) {
+        float* const row = rows.in(call) + thread * table_.columns;
+        decode_whole_row(table_, checked_index(indices[i], table_.rows), row);
+        std::copy_n(row, columns_, call.out<float>() + i * columns_);
+      });
+    };
+    return {{{DType::f32, joined({in.shape(0), {columns_}})}}, run, layout.bytes()};
+  }
+
+ private:
+  Encoded table_;
+  Index columns_;
+};
+
+}  // namespace
+
+PackedMatrix PackedMatrix::of(const Format& format, const Constant& matrix) {
+  PackedMatrix packed{format, matrix.shape().at(0), matrix.shape().at(1)};
+  const auto encoding = std::make_shared<SharedEncoding>(format, matrix);
+  const PackedTypes types = packed_types(packed);
+  for (const PackedPart which : {kPackedCodes, kPackedScales, kPackedZeroPoints, kPackedOuterScales}) {
+    if (const std::optional<TensorType>& type = types[which])
+      packed.parts[which] = Constant(*type, [=, type = *type] { return encoding->part(which, type); });
+  }
+  return packed;
+}
+
+void PackedMatrix::check() const {
+  constexpr Index kMostValues = Index{1} << 48;
+  constexpr std::array kNames = {"codes", "block scales", "zero points", "outer scales"};
+  if (rows < 1 || columns < 1 || columns > kMostValues / rows)
+    fail("no matrix has {} rows of {} values", rows, columns);
+  const auto spelled = [](const std::optional<TensorType>& type) {
+    return type ? to_string(*type) : "omitted";
+  };
+  const PackedTypes types = packed_types(*this);
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    const std::optional<Constant>& part = parts[i];
+    const std::optional<TensorType> found = part ? std::optional(part->type()) : std::nullopt;
+    if (found == types[i]) continue;
+    fail("the {} of a {}x{} matrix in {} must be {}, but are {}", kNames[i], rows, columns, to_string(format),
+         spelled(types[i]), spelled(found));
+  }
+}
+
+Encoded PackedMatrix::load() const {
+  const auto loaded = [&](PackedPart which) {
+    const std::optional<Constant>& part = parts[which];
+    return part ? part->load() : Tensor();
+  };
+  Encoded encoded = outline_of(*this);
+  const auto codes = std::make_shared<const Tensor>(loaded(kPackedCodes));
+  encoded.codes = Tensor(DType::u8, {rows, encoded.row_bytes()}, codes->bytes(), codes);
+  encoded.block_scales = loaded(kPackedScales);
+  encoded.outer_scales = loaded(kPackedOuterScales);
+  if (parts[kPackedZeroPoints]) encoded.zero_points = with_type(loaded(kPackedZeroPoints), DType::i32);
+  return encoded;
+}
+
+Constant PackedMatrix::decoded() const {
+  return {{DType::f32, {rows, columns}}, [matrix = *this] {
+            const Encoded encoded = matrix.load();
+            Tensor values(DType::f32, {matrix.rows, matrix.columns});
+            std::vector<float> padded(encoded.columns);
+            for (Index row = 0; row < matrix.rows; ++row) {
+              decode_whole_row(encoded, row, padded.data());
+              std::copy_n(padded.begin(), matrix.columns, &values.values<float>()[row * matrix.columns]);
+            }
+            return values;
+          }};
+}
+
+LayerWeights PackedMatrix::as_floats() const {
+  if (!format.has_outer_scale() || format.hadamard) return {decoded()};
+  const Constant values({DType::f32, {rows, columns}}, [matrix = *this] {
+    const Encoded encoded = matrix.load();
+    Tensor result(DType::f32, {matrix.rows, matrix.columns});
+    for (Index row = 0; row < matrix.rows; ++row)
+      decode_row(encoded, row, &result.values<float>()[row * matrix.columns]);
+    return result;
+  });
+  const Constant scales({DType::f32, {rows}}, [matrix = *this] {
+    const Encoded encoded = matrix.load();
+    Tensor result(DType::f32, {matrix.rows});
+    for (Index row = 0; row < matrix.rows; ++row) result.values<float>()[row] = encoded.outer_scale(row);
+    return result;
+  });
+  return {values, 0, scales};
+}
+
+std::optional<LayerWeights> PackedMatrix::as_codes() const {
+  const Element& element = format.element;
+  if (!element.is_integer() || element.bits > 8 || format.hadamard || format.is_tiled) return std::nullopt;
+  const DType dtype = zero_point_type(element);
+  LayerWeights weights{
+      Constant({dtype, {rows, columns}}, [matrix = *this, dtype] { return unpacked_codes(matrix.load(), dtype); }),
+      0, parts[kPackedOuterScales], parts[kPackedZeroPoints], format.block};
+  if (format.has_blocks()) {
+    weights.scales = Constant({DType::f32, {rows, ceil_div(columns, format.block)}},
+                              [matrix = *this] { return step_sizes(matrix.load()); });
+  }
+  if (!weights.zero_points && dtype == DType::u8)
+    weights.zero_points = Constant::scalar(static_cast<std::uint8_t>(middle_code(element)));
+  return weights;
+}
+
+DType whole_code_type(const Format& format) {
+  if (format.element.stored_bits() == 32) return DType::f32;
+  const DType dtype = format.element;
+  const bool is_whole = dtype == DType::i8 || dtype == DType::u8 || format.element.bits == 16;
+  return is_whole ? dtype : DType::undefined;
+}
+
+bool has_blocks_along_outputs(const Format& format) {
+  return format.scale_type == ScaleType::shared_exponent;
+}
+
+Constant weights_to_matrix(const Format& format, const Constant& weights) {
+  const Shape& shape = weights.shape();
+  const Index depth = weights.size() / shape[0];
+  const Index taps = depth / shape[1];
+  const Constant rows =
+      (taps == 1 ? weights : permuted_constant(weights.reshaped({shape[0], shape[1], taps}), {0, 2, 1}))
+          .reshaped({shape[0], depth});
+  return has_blocks_along_outputs(format) ? permuted_constant(rows, {1, 0}) : rows;
+}
+
+Constant matrix_to_weights(const Format& format, const Constant& matrix, const Shape& shape) {
+  const Constant rows = has_blocks_along_outputs(format) ? permuted_constant(matrix, {1, 0}) : matrix;
+  const Index taps = element_count(shape, 2, rank_of(shape));
+  return (taps == 1 ? rows : permuted_constant(rows.reshaped({shape[0], taps, shape[1]}), {0, 2, 1}))
+      .reshaped(shape);
+}
+
+std::unique_ptr<Op> make_lookup(Attributes& attributes) {
+  return std::make_unique<Lookup>(std::any_cast<PackedMatrix>(attributes.require<Payload>("table").value));
+}
+
+}  // namespace bitwright
