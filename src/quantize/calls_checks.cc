@@ -34,6 +34,12 @@ std::optional<SettingProblem> find_arithmetic_problem(const Rule& rule) {
     return SettingProblem{rule.weights.is_f32() ? "activations" : "weights",
                           "a split layer rounds its own operands, so they must be f32"};
   }
+  try {
+    check_engine_formats(rule.arithmetic, rule.weights, rule.activations, rule.bias.value_or(find_format("f32")),
+                         rule.outputs);
+  } catch (const Error& error) {
+    return SettingProblem{"arithmetic", error.what()};
+  }
   return std::nullopt;
 }
 
@@ -110,6 +116,7 @@ void drop_what_cannot_be_honoured(Annotation& annotation) {
     if (weight.constant.dtype() != DType::f32)
       return annotation.keep_float(text("its weights are {}", dtype_name(weight.constant.dtype())));
   }
+  if (annotation.arithmetic.device == Arithmetic::Device::cadence) return;  // which makes no exceptions
   const Index row_length = layer.weights[0].layout.row_length();
   const bool is_short = (annotation.pattern == "embedding" && row_length < kShortestTableRow) ||
                         (annotation.pattern == "linear" && row_length < kShortestSum);

@@ -50,6 +50,13 @@ void prepare_for_export(Model& model, const Plan& plan) {
   model.metadata[kFormatVersionKey] = std::to_string(kFormatVersion);
 }
 
+std::vector<std::string> file_warnings(const Annotations& annotations) {
+  if (std::ranges::none_of(annotations.layers, &Arithmetic::is_tenstorrent, &Annotation::arithmetic)) return {};
+  return {
+      "ONNX cannot spell the matrix engine's summation: other runtimes compute the nearest float form, with the "
+      "same rounded operands and float32 sums"};
+}
+
 void require_no_calibration(const Annotations& annotations, const Plan& plan, std::string_view advice) {
   const auto found = std::ranges::find_if(annotations.layers, &Annotation::needs_data);
   if (found == annotations.layers.end()) return;

@@ -15,6 +15,9 @@ void prepare_for_export(Model& model, const Plan& plan);
 /// Returns the plan's warnings.
 std::vector<std::string> apply_plan(Model& model, const Plan& plan);
 
+/// What the user must know about running the written file elsewhere.
+std::vector<std::string> file_warnings(const Annotations& annotations);
+
 /// Throws if some layer is to be calibrated. `advice` ends the message.
 void require_no_calibration(const Annotations& annotations, const Plan& plan, std::string_view advice);
 

@@ -152,14 +152,14 @@ class CallWeights {
 
 // Has the layer multiply codes, if its formats allow.
 bool use_integer_kernels(const CallWeights& weights, const CallSettings& settings, LayerSpec& spec) {
-  const bool is_linear = spec.kind == LayerKind::linear;
-  const bool has_wide_codes = is_linear && settings.activations == find_format("int16");
-  if (!settings.has_byte_activations() && !has_wide_codes) return false;
+  const bool has_words = settings.activations == find_format("int16");
+  if (!settings.has_byte_activations() && !has_words) return false;
   const std::optional<LayerWeights> codes = weights.as_codes();
   if (!codes || !suits_integer_kernels(spec.kind, *codes, spec.shape())) return false;
   spec.weights = *codes;
   spec.input_mode = LayerInputMode::measured;
-  spec.input_rule = settings.activations.scale_rule;
+  spec.input_format = settings.activations;
+  if (!has_words) spec.input_format.element = DType::u8;
   return true;
 }
 
@@ -169,6 +169,7 @@ std::string round_layer_input(Editor& editor, const Node& call, const Format& fo
   if (format.is_f32()) return input;
   const bool is_linear = spec.kind == LayerKind::linear;
   if (is_linear && !format.hadamard) {
+    spec.input_mode = LayerInputMode::rounded;
     spec.input_format = format;
     return input;
   }
@@ -195,6 +196,8 @@ void lower_layer_call(Editor& editor, const Node& call) {
     fail("only a linear layer with float32 weights and activations can be split");
   }
   if (settings.arithmetic.is_tenstorrent()) {
+    const Format& f32 = find_format("f32");
+    check_engine_formats(settings.arithmetic, weights.format(), settings.activations, f32, settings.outputs);
     spec.arithmetic = settings.arithmetic;
   } else if (settings.arithmetic.split) {
     return lower_split_linear(editor, call, weights.decoded(), spec.bias);
