@@ -226,9 +226,9 @@ std::optional<LayerWeights> PackedMatrix::as_codes() const {
   const Element& element = format.element;
   if (!element.is_integer() || element.bits > 8 || format.hadamard || format.is_tiled) return std::nullopt;
   const DType dtype = zero_point_type(element);
-  LayerWeights weights{
-      Constant({dtype, {rows, columns}}, [matrix = *this, dtype] { return unpacked_codes(matrix.load(), dtype); }),
-      0, parts[kPackedOuterScales], parts[kPackedZeroPoints], format.block};
+  LayerWeights weights{Constant({dtype, {rows, columns}},
+                                [matrix = *this, dtype] { return unpacked_codes(matrix.load(), dtype); }),
+                       0, parts[kPackedOuterScales], parts[kPackedZeroPoints], format.block};
   if (format.has_blocks()) {
     weights.scales = Constant({DType::f32, {rows, ceil_div(columns, format.block)}},
                               [matrix = *this] { return step_sizes(matrix.load()); });

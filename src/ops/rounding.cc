@@ -18,7 +18,8 @@ class LineRounder {
     constexpr Index kLongestPadding = 128;
     const Index rotated = encoded_columns(format_, split.size);
     if (format_.block > rotated + kLongestPadding) format_.block = rotated;
-    stride_ = std::max<Index>(round_up(rotated, std::lcm(std::max<Index>(format_.block, 1), encoded_columns(format_, 1))), 1);
+    stride_ = std::max<Index>(
+        round_up(rotated, std::lcm(std::max<Index>(format_.block, 1), encoded_columns(format_, 1))), 1);
     group_ = format_.has_outer_scale() ? std::max<Index>(lines_per_outer_scale, 1) : grain_for(stride_);
   }
 
@@ -74,9 +75,11 @@ class FormatRounding final : public Op {
     ScratchLayout layout;
     const auto buffers = layout.add<float>(checked_product(buffer_size, in.threads()));
     const auto run = [=](const Call& call) {
-      for_each_item(call.pool, rounder.groups(), grain_for(rounder.group_values()), [&](Index group, int thread) {
-        rounder.round_group(group, call.in<float>(0), call.out<float>(), buffers.in(call) + thread * buffer_size);
-      });
+      for_each_item(call.pool, rounder.groups(), grain_for(rounder.group_values()),
+                    [&](Index group, int thread) {
+                      rounder.round_group(group, call.in<float>(0), call.out<float>(),
+                                          buffers.in(call) + thread * buffer_size);
+                    });
     };
     return {{in.type(0)}, run, layout.bytes()};
   }

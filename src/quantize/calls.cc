@@ -14,7 +14,8 @@ bool has_product(const Layer& layer) {
 }
 
 bool is_written_as_call(const Annotation& annotation) {
-  const bool needs_kernel = needs_call(annotation.arithmetic) || is_rounded_at_run_time(annotation.activations);
+  const bool needs_kernel =
+      needs_call(annotation.arithmetic) || is_rounded_at_run_time(annotation.activations);
   if (annotation.layer.attention) return needs_kernel;
   if (!has_product(annotation.layer)) return false;
   const bool is_standard =
@@ -68,12 +69,14 @@ class PlainCodes {
     const Shape column = column_shape(weight);
     codes_ = editor.add_constant(name + "_codes", weight.codes);
     scales_ = editor.add_constant(name + "_scale", weight.scales.reshaped(column));
-    zero_points_ = editor.add_constant(name + "_zero_point",
-                                       weight.common_zero_point.value_or(weight.zero_points.reshaped(column)));
+    zero_points_ = editor.add_constant(
+        name + "_zero_point", weight.common_zero_point.value_or(weight.zero_points.reshaped(column)));
   }
 
   void keep_only_rows(const std::string& indices) {
-    const auto look_up = [&](std::string& part) { part = editor_.add(part + "_found", "Gather", {part, indices}); };
+    const auto look_up = [&](std::string& part) {
+      part = editor_.add(part + "_found", "Gather", {part, indices});
+    };
     look_up(codes_);
     look_up(scales_);
     if (!has_one_zero_point_) look_up(zero_points_);
@@ -130,7 +133,7 @@ class CallWriter {
   static Node file_call(std::string op, std::vector<std::string> inputs, std::string output,
                         std::map<std::string, Attribute> attributes) {
     while (inputs.back().empty()) inputs.pop_back();
-    return {std::move(op), std::move(inputs), {std::move(output)}, std::move(attributes), {},
+    return {std::move(op),           std::move(inputs), {std::move(output)}, std::move(attributes), {},
             std::string(kFileDomain)};
   }
 
@@ -179,7 +182,8 @@ class CallWriter {
 
   std::string decode_packed(const Weight& weight, const PackedMatrix& matrix) {
     std::string rows = call_decode(weight.edge.value, matrix, {matrix.rows, matrix.columns});
-    if (is_stored_as_columns(annotation_)) rows = editor_.add(rows, "Transpose", {rows}, {{"perm", Shape{1, 0}}});
+    if (is_stored_as_columns(annotation_))
+      rows = editor_.add(rows, "Transpose", {rows}, {{"perm", Shape{1, 0}}});
     const RowLayout& layout = weight.layout;
     if (layout.outer > 1) return restore_layout(editor_, rows, weight);
     const Shape& shape = weight.constant.shape();
@@ -223,9 +227,10 @@ class CallWriter {
     if (packed != nullptr) {
       inputs = add_parts(name, *packed);
     } else {
-      inputs = {editor_.add_constant(name + "_codes", plain->codes.reshaped(shape)),
-                editor_.add_constant(name + "_scale", plain->scales),
-                editor_.add_constant(name + "_zero_point", plain->common_zero_point.value_or(plain->zero_points))};
+      inputs = {
+          editor_.add_constant(name + "_codes", plain->codes.reshaped(shape)),
+          editor_.add_constant(name + "_scale", plain->scales),
+          editor_.add_constant(name + "_zero_point", plain->common_zero_point.value_or(plain->zero_points))};
     }
     inputs.insert(inputs.begin(), first.inputs[0]);
     inputs.insert(inputs.begin() + kCallBias, bias_vector(shape[0]));
@@ -271,7 +276,8 @@ class CallWriter {
 }  // namespace
 
 bool Calls::takes(const Annotation& annotation) {
-  if (annotation.has_calibrated_inputs() && has_product(annotation.layer)) return is_written_as_call(annotation);
+  if (annotation.has_calibrated_inputs() && has_product(annotation.layer))
+    return is_written_as_call(annotation);
   return !annotation.weights.is_f32() || needs_call(annotation.arithmetic) ||
          is_rounded_at_run_time(annotation.activations) || is_rounded_at_run_time(annotation.outputs);
 }
@@ -289,13 +295,15 @@ Calls::Operand Calls::store_weight(const Annotation& annotation, const Weight& w
   const Constant matrix = rows.reshaped({weight.layout.rows(), weight.layout.row_length()});
   // A device has its own ways with NaN and infinity, which its emulation must show.
   const bool takes_anything = annotation.arithmetic.is_tenstorrent() || format.is_f32();
-  if (!is_call) return {.packed = store_.pack(is_stored_as_columns(annotation) ? transposed(matrix) : matrix, format)};
+  if (!is_call)
+    return {.packed = store_.pack(is_stored_as_columns(annotation) ? transposed(matrix) : matrix, format)};
   return {.packed = store_.pack(weights_to_matrix(format, rows.reshaped(call_weight_shape(annotation.layer))),
                                 format, takes_anything)};
 }
 
 Calls::Operand Calls::store_bias(const Annotation& annotation, const Weight& bias, const Format& format) {
-  if (is_plain_integer(format) && !is_written_as_call(annotation)) return {.plain = store_.quantize(bias, format)};
+  if (is_plain_integer(format) && !is_written_as_call(annotation))
+    return {.plain = store_.quantize(bias, format)};
   return {.packed = store_.pack(bias.constant.reshaped({1, bias.constant.size()}), format,
                                 annotation.arithmetic.is_tenstorrent())};
 }

@@ -28,8 +28,9 @@ Node attention_call(Editor& editor, const Layer& layer) {
   const Node& softmax = *editor.producer(layer.nodes[0]);
   std::string scale = editor.add_constant(layer.output + "_scale", Constant::scalar(match.scale));
   for (const std::string& factor : match.factors) scale = editor.add(scale, "Mul", {scale, factor});
-  Node call{"Attention", {match.q, match.k, match.v, scale}, {layer.output}, {}, softmax.name,
-            std::string(kFileDomain)};
+  Node call{"Attention",    {match.q, match.k, match.v, scale},
+            {layer.output}, {},
+            softmax.name,   std::string(kFileDomain)};
   call.metadata = softmax.metadata;
   if (match.selection) {
     call.inputs.insert(call.inputs.end(), {match.selection->condition, match.selection->fill});

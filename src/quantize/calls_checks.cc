@@ -35,8 +35,8 @@ std::optional<SettingProblem> find_arithmetic_problem(const Rule& rule) {
                           "a split layer rounds its own operands, so they must be f32"};
   }
   try {
-    check_engine_formats(rule.arithmetic, rule.weights, rule.activations, rule.bias.value_or(find_format("f32")),
-                         rule.outputs);
+    check_engine_formats(rule.arithmetic, rule.weights, rule.activations,
+                         rule.bias.value_or(find_format("f32")), rule.outputs);
   } catch (const Error& error) {
     return SettingProblem{"arithmetic", error.what()};
   }
@@ -55,8 +55,9 @@ std::optional<SettingProblem> find_problem_beside_calibration(const Rule& rule) 
 
 void drop_arithmetic_without_call(Annotation& annotation) {
   const Layer& layer = annotation.layer;
-  const bool has_call = layer.kernel == Layer::Kernel::linear ||
-                        (!annotation.arithmetic.split && (layer.kernel == Layer::Kernel::conv || layer.attention));
+  const bool has_call =
+      layer.kernel == Layer::Kernel::linear ||
+      (!annotation.arithmetic.split && (layer.kernel == Layer::Kernel::conv || layer.attention));
   if (!needs_call(annotation.arithmetic) || has_call) return;
   annotation.arithmetic = {};
   annotation.reason = "it is summed in float32: its arithmetic does not take this form of the layer";
@@ -88,12 +89,21 @@ bool is_plain_integer(const Format& format) {
          !format.hadamard;
 }
 
-bool is_rounded_at_run_time(const Format& format) { return !format.is_f32() && !is_calibrated_format(format); }
+bool is_rounded_at_run_time(const Format& format) {
+  return !format.is_f32() && !is_calibrated_format(format);
+}
 
 bool needs_call(const Arithmetic& arithmetic) { return arithmetic.split || arithmetic.is_tenstorrent(); }
 
+void use_device_packer(const Arithmetic& arithmetic, Format& outputs) {
+  const bool has_packer = outputs == find_format("bf16") || outputs.scale_type == ScaleType::shared_exponent;
+  if (!arithmetic.is_tenstorrent() || !has_packer) return;
+  outputs.packer = outputs.element.bits == 2 ? Packer::dev32_precise : Packer::dev32;
+}
+
 std::optional<SettingProblem> find_setting_problem(const Rule& rule) {
-  for (const auto& [key, format] : {std::pair{"activations", &rule.activations}, {"outputs", &rule.outputs}}) {
+  for (const auto& [key, format] :
+       {std::pair{"activations", &rule.activations}, {"outputs", &rule.outputs}}) {
     const std::string refusal = is_rounded_at_run_time(*format) ? run_time_refusal(*format) : "";
     if (!refusal.empty()) return SettingProblem{key, text("{} in {}: {}", key, format->name, refusal)};
   }
@@ -121,8 +131,9 @@ void drop_what_cannot_be_honoured(Annotation& annotation) {
   const bool is_short = (annotation.pattern == "embedding" && row_length < kShortestTableRow) ||
                         (annotation.pattern == "linear" && row_length < kShortestSum);
   if (is_short && rounds_operands && !has_arithmetic) {
-    return annotation.keep_float(annotation.weights.is_scaled() ? "its rows are too short to gain from a scale each"
-                                                                : "its rows are so short that they are coordinates");
+    return annotation.keep_float(annotation.weights.is_scaled()
+                                     ? "its rows are too short to gain from a scale each"
+                                     : "its rows are so short that they are coordinates");
   }
   drop_activations_without_kernel(annotation);
 }

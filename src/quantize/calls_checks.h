@@ -15,6 +15,9 @@ bool is_rounded_at_run_time(const Format& format);
 /// Whether only a call can spell this way of summing.
 bool needs_call(const Arithmetic& arithmetic);
 
+/// For outputs that name no packer: a Tenstorrent device packs its own results.
+void use_device_packer(const Arithmetic& arithmetic, Format& outputs);
+
 struct SettingProblem {
   std::string key;  ///< of the rule's setting that is at fault
   std::string message;

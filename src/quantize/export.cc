@@ -51,9 +51,11 @@ void prepare_for_export(Model& model, const Plan& plan) {
 }
 
 std::vector<std::string> file_warnings(const Annotations& annotations) {
-  if (std::ranges::none_of(annotations.layers, &Arithmetic::is_tenstorrent, &Annotation::arithmetic)) return {};
+  if (std::ranges::none_of(annotations.layers, &Arithmetic::is_tenstorrent, &Annotation::arithmetic))
+    return {};
   return {
-      "ONNX cannot spell the matrix engine's summation: other runtimes compute the nearest float form, with the "
+      "ONNX cannot spell the matrix engine's summation: other runtimes compute the nearest float form, with "
+      "the "
       "same rounded operands and float32 sums"};
 }
 

@@ -81,8 +81,8 @@ class LayerBody {
     if (has_columns != as_columns) matrix = transpose_term(matrix, {1, 0});
     if (as_columns) return matrix;
     const Term channels = slice_term(shape, 1, 2);
-    return reshape_term(transpose_term(reshape_term(matrix, {outputs, depth / channels, channels}), {0, 2, 1}),
-                        {shape});
+    return reshape_term(
+        transpose_term(reshape_term(matrix, {outputs, depth / channels, channels}), {0, 2, 1}), {shape});
   }
 
   Term float_linear() {
@@ -160,7 +160,8 @@ Graph attention_body(const Node& call) {
   const CallSettings settings(attributes);
   FunctionBody body;
   std::vector<std::string> inputs;
-  for (const char* name : {"Q", "K", "V", "Scale", "Condition", "Fill"}) inputs.push_back(body.input(name).name);
+  for (const char* name : {"Q", "K", "V", "Scale", "Condition", "Fill"})
+    inputs.push_back(body.input(name).name);
   while (inputs.size() < call.inputs.size())
     inputs.push_back(body.input(text("Mask_{}", inputs.size() - kCallMasks)).name);
   for (const AttentionCallInput i : {kCallQueries, kCallKeys, kCallAttended})

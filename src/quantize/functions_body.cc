@@ -57,7 +57,9 @@ Term reshape_term(const Term& x, const std::vector<Term>& sizes) {
   return formula("Reshape", {x, shape}, {{"allowzero", Index{1}}});
 }
 
-Term transpose_term(const Term& x, const Shape& order) { return formula("Transpose", {x}, {{"perm", order}}); }
+Term transpose_term(const Term& x, const Shape& order) {
+  return formula("Transpose", {x}, {{"perm", order}});
+}
 
 Term slice_term(const Term& x, Index begin, Index end) {
   return formula("Slice", {x, x.body->ints({begin}), x.body->ints({end})});

@@ -39,7 +39,6 @@ class FunctionBody {
   /// The call's attribute of this name, as a vector of int64.
   Term ints_attribute(const std::string& name);
 
-  
   Graph finish(const Term& result) &&;
 
  private:

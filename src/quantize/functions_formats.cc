@@ -28,12 +28,13 @@ Term round_up_term(const Term& size, Index multiple) {
 }
 
 // The greatest power of two that is not above x >= 0, by Rump's "unit in the first place": with p digits and
-// q = x * (2^(p-1) + 1), it is q - q * (1 - 2^-p). A logarithm is wrong at some powers of two.
+// q = x * (2^(p-1) + 1), it is q - (q - q * 2^-p). A logarithm is wrong at some powers of two, and ONNX
+// Runtime takes a factor of 1 - 2^-53 for 1.
 template <class T>
 Term first_place(const Term& x) {
   constexpr int kDigits = std::numeric_limits<T>::digits;
   const Term q = x * x.body->constant(Constant::scalar<T>(std::ldexp(T{1}, kDigits - 1) + 1));
-  return q - q * x.body->constant(Constant::scalar<T>(1 - std::ldexp(T{1}, -kDigits)));
+  return q - (q - q * x.body->constant(Constant::scalar<T>(std::ldexp(T{1}, -kDigits))));
 }
 
 // In float64, so that it holds over all of float32's range.
@@ -62,14 +63,16 @@ Term round_to_minifloat(const Minifloat& type, const Term& x, bool saturate) {
   Term rounded = nearest_of(bounded / step) * step;
   if (saturate || type.exponent_bits == 8) return rounded;  // those overflow as float32 does
   const Term overflows = formula("Greater", {magnitude_of(rounded), x.body->number(largest)});
-  return formula("Where", {overflows, rounded * (type.specials == SpecialValues::ieee ? INFINITY : NAN), rounded});
+  return formula("Where",
+                 {overflows, rounded * (type.specials == SpecialValues::ieee ? INFINITY : NAN), rounded});
 }
 
 Term round_half_up(const Term& x) { return floor_of(x + x.body->number(0.5F)); }
 
 Term flush_subnormals(const Term& magnitude) {
   FunctionBody& body = *magnitude.body;
-  return formula("Where", {formula("Less", {magnitude, body.number(kLeastNormal)}), body.number(0), magnitude});
+  return formula("Where",
+                 {formula("Less", {magnitude, body.number(kLeastNormal)}), body.number(0), magnitude});
 }
 
 // The magnitude that a Tenstorrent packer starts from: on the device, that of a bfloat16.
@@ -90,11 +93,10 @@ Term round_to_block_float(const Format& format, const Term& blocks) {
   const Term magnitude = packer_magnitude(format, blocks);
   const Term power = at_least(power_below(greatest_over(magnitude, {-1})), kLeastNormal);
   const Term fraction = magnitude / power;  // below 2
-  const Term codes =
-      format.packer == Packer::host
-          ? at_most(nearest_of(floor_of(fraction * 0x1p23F) * std::ldexp(1.0F, bits - 24)),
-                    largest_element(format))
-          : floor_of(at_most(round_half_up(fraction * 64), 127) * std::ldexp(1.0F, bits - 7));
+  const Term codes = format.packer == Packer::host
+                         ? at_most(nearest_of(floor_of(fraction * 0x1p23F) * std::ldexp(1.0F, bits - 24)),
+                                   largest_element(format))
+                         : floor_of(at_most(round_half_up(fraction * 64), 127) * std::ldexp(1.0F, bits - 7));
   return formula("Sign", {blocks}) * (codes * std::ldexp(1.0F, 1 - bits) * power);
 }
 
@@ -141,7 +143,8 @@ float element_unit(const Format& format) {
 // The element times `scale.scale`.
 Term round_under(const Format& format, const Term& x, const ScaleTerms& scale) {
   const Term scaled = x * scale.multiplier;
-  if (format.element.is_float()) return round_to_minifloat(format.element.minifloat, scaled, true) * scale.scale;
+  if (format.element.is_float())
+    return round_to_minifloat(format.element.minifloat, scaled, true) * scale.scale;
   const CodeRange codes = code_range(format);
   const auto bound = [&](std::int32_t code) {
     if (scale.zero_point) return x.body->number(static_cast<float>(code)) - scale.zero_point;
@@ -158,8 +161,10 @@ Term round_under_two_scales(const Format& format, const Term& blocks, const Shap
   const Term top = body.number(largest_finite(kE4m3) * largest_element(format));
   const Term ratio = top / peak;
   const Term outer_multiplier = at_most(ratio, kMostFloat);
-  const Term outer_scale = formula("Where", {formula("IsInf", {ratio}), body.number(1 / kMostFloat), peak / top});
-  const Term scale = round_to_minifloat(kE4m3, peaks * (outer_multiplier * (1 / largest_element(format))), true);
+  const Term outer_scale =
+      formula("Where", {formula("IsInf", {ratio}), body.number(1 / kMostFloat), peak / top});
+  const Term scale =
+      round_to_minifloat(kE4m3, peaks * (outer_multiplier * (1 / largest_element(format))), true);
   const Term multiplier = at_most(inverse_of(scale * inverse_of(outer_multiplier)), kMostFloat);
   return round_under(format, blocks, {multiplier, scale}) * outer_scale;
 }
@@ -221,7 +226,8 @@ Term pick(const Term& matrix, const Term& positions, Index axis) {
 Term look_up_codes(const Term& codes, int bits, FunctionRef<float(std::uint32_t)> value_of) {
   std::vector<float> table(std::size_t{1} << bits);
   for (std::uint32_t code = 0; code < table.size(); ++code) table[code] = value_of(code);
-  return pick(codes.body->constant(Tensor::from({std::ssize(table)}, table)), cast_term(codes, DType::i32), 0);
+  return pick(codes.body->constant(Tensor::from({std::ssize(table)}, table)), cast_term(codes, DType::i32),
+              0);
 }
 
 // Each code of the rows' streams of bits, from the bytes that it can reach into.
@@ -252,7 +258,8 @@ float number_of_code(const Element& element, std::uint32_t code) {
   const auto half = static_cast<std::int32_t>(1U << (element.bits - 1));
   const auto number = static_cast<std::int32_t>(code);
   if (number < half || element.kind == Element::Kind::unsigned_integer) return static_cast<float>(number);
-  return static_cast<float>(element.kind == Element::Kind::signed_integer ? number - 2 * half : half - number);
+  return static_cast<float>(element.kind == Element::Kind::signed_integer ? number - 2 * half
+                                                                          : half - number);
 }
 
 // With the element's unit in it, which is a power of two.
@@ -313,7 +320,8 @@ Term spell_rounding(const Format& format, const Term& x, Index axis) {
     values = formula("Pad", {values, pads});
   }
   const Term block = format.has_blocks() ? body.ints({format.block}) : padded;
-  values = reshape_term(values, {images, lines, format.has_blocks() ? padded / block : body.ints({1}), block});
+  values =
+      reshape_term(values, {images, lines, format.has_blocks() ? padded / block : body.ints({1}), block});
   if (format.hadamard) values = spell_rotation(values, false);
   values = round_blocks(format, values, axis == 1 ? Shape{1, 2, 3} : Shape{2, 3});
   if (format.hadamard) values = spell_rotation(values, true);

@@ -71,13 +71,15 @@ const QuantizedWeight* WeightStore::quantize(const Weight& weight, const Format&
   const auto [begin, end] = entries_.equal_range(hash);
   for (auto each = begin; each != end; ++each) {
     const Entry& entry = each->second;
-    if (entry.element == format.element && entry.lowest_code == lowest_code && entry.scalings == scalings && entry.rows.shape() == rows.shape() &&
-        characters(entry.rows.load()) == characters(values)) {
+    if (entry.element == format.element && entry.lowest_code == lowest_code && entry.scalings == scalings &&
+        entry.rows.shape() == rows.shape() && characters(entry.rows.load()) == characters(values)) {
       return &entry.quantized;
     }
   }
   QuantizedWeight quantized = make_quantized(rows, format, scalings);
-  return &entries_.emplace(hash, Entry{rows, format.element, lowest_code, std::move(scalings), std::move(quantized)})
+  return &entries_
+              .emplace(hash,
+                       Entry{rows, format.element, lowest_code, std::move(scalings), std::move(quantized)})
               ->second.quantized;
 }
 

@@ -13,6 +13,8 @@ from support import make_graph, make_model, normal, run_ort, run_ours, save, sqn
 
 import bitwright
 
+pytestmark = pytest.mark.filterwarnings("ignore:output .* is at only", "ignore:ONNX cannot spell")
+
 F32 = np.float32
 E4M3, E5M2, E2M1 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.float4_e2m1fn
 
@@ -61,7 +63,9 @@ def mx(dtype):
     def rounding(x):
         top = 1 if dtype is None else np.frexp(F32(ml_dtypes.finfo(dtype).max))[1]
         scale = np.ldexp(F32(1), np.frexp(peak(x))[1] - top)
-        elements = np.clip(np.rint(x / scale * 64), -127, 127) / 64 if dtype is None else cast(x / scale, dtype)
+        elements = (
+            np.clip(np.rint(x / scale * 64), -127, 127) / 64 if dtype is None else cast(x / scale, dtype)
+        )
         return elements * scale
 
     return in_blocks(32, rounding)
@@ -80,7 +84,9 @@ def block_float(bits):
     def rounding(x):
         power = np.ldexp(F32(1), np.frexp(peak(x))[1] - 1)
         aligned = np.trunc(x / power * 2**23)
-        return np.clip(np.rint(aligned / 2 ** (24 - bits)), 1 - 2**bits, 2**bits - 1) * power / 2 ** (bits - 1)
+        return (
+            np.clip(np.rint(aligned / 2 ** (24 - bits)), 1 - 2**bits, 2**bits - 1) * power / 2 ** (bits - 1)
+        )
 
     return in_blocks(16, rounding)
 
@@ -191,7 +197,9 @@ def test_rounding_gives_the_same_values_everywhere(tmp_path, format):
         np.testing.assert_array_equal(ours, by_rows(emulation, x))
 
 
-@pytest.mark.parametrize("format", ['"bf16"', '"mxfp8_e4m3"', '"fp8_e4m3"', '"nvfp4"', '"int4"', '"bfloat8_b"'])
+@pytest.mark.parametrize(
+    "format", ['"bf16"', '"mxfp8_e4m3"', '"fp8_e4m3"', '"nvfp4"', '"int4"', '"bfloat8_b"']
+)
 def test_tiny_and_huge_activations_round_alike_and_nan_survives(tmp_path, format):
     x = normal(5, 40) * np.array([1e-44, 1e-39, 1e-36, 1e37, 1], F32)[:, None]
     feed = {"x": x, "zero": np.zeros_like(x)}
@@ -207,10 +215,11 @@ def test_tiny_and_huge_activations_round_alike_and_nan_survives(tmp_path, format
 
 @pytest.mark.parametrize("format", [*EMULATED, *BLOCK_FLOATS, *OTHERS, *FOR_WEIGHTS_ONLY])
 def test_weights_decode_to_the_same_values_everywhere(tmp_path, format):
-    w = hard_values(37, 75)
-    ours, theirs = run_both(write(tmp_path, linear_model(w), f"weights = {format}"), {"x": np.eye(75, dtype=F32)})
-    # Our integer weights have one scale where the file has two.
-    np.testing.assert_allclose(ours, theirs, rtol=0, atol=0)
+    w = hard_values(37, 75) / 2**11
+    ours, theirs = run_both(
+        write(tmp_path, linear_model(w), f"weights = {format}"), {"x": np.eye(75, dtype=F32)}
+    )
+    np.testing.assert_array_equal(ours, theirs)
     assert not np.array_equal(ours, w.T)
     if format in EMULATED:
         np.testing.assert_array_equal(ours.T, by_rows(EMULATED[format], w))
@@ -299,10 +308,12 @@ def test_built_in_plans(tmp_path, plan):
     np.testing.assert_array_equal(ours[2:], run_ours(result.path, {"x": feed["x"][2:]})[0])
 
 
-@pytest.mark.parametrize("rule", ['activations = "mxfp4"\noutputs = "nvfp4"', 'pattern = "add"\noutputs = "bf16"'])
+@pytest.mark.parametrize(
+    "rule", ['activations = "mxfp4"\noutputs = "nvfp4"', 'pattern = "add"\noutputs = "bf16"']
+)
 def test_rounding_leaves_the_channels_last(tmp_path, cli, rule):
     def transposes(path):
-        profile = json.loads(cli("bench", path, "--profile", "--json", "--runs", "1").stdout)
+        profile = json.loads(cli("bench", path, "--profile", "--json").stdout)
         return json.dumps(profile).count('"Transpose"')
 
     result = write(tmp_path, convnet(), rule)
@@ -471,7 +482,10 @@ def test_attention_rounds_q_k_and_v_along_the_head(tmp_path, format, steps):
     ("rule", "message"),
     [
         ('activations = {format = "fp8_e4m3", per = "tensor"}', ':2: .*use per = "row"'),
-        ('weights = "bf16"\noutputs = {format = "mxfp4", rounding = "stochastic"}', ":3: .*place in the batch"),
+        (
+            'weights = "bf16"\noutputs = {format = "mxfp4", rounding = "stochastic"}',
+            ":3: .*place in the batch",
+        ),
         ('activations = {format = "mxfp4", block = [32, 32]}', ":2: .*tiles span several tokens"),
         ('bias = "bf16"', ':2: .*set "weights"'),
         ('activations = "uint8"\nobserver = "mse"\noutputs = "bf16"', ":4: beside calibrated"),

@@ -93,7 +93,8 @@ class CallWeights {
     const std::optional<Shape> shape = attributes.find<Shape>("weight_shape");
     is_byte_form_ = !shape;
     matrix_.parts = {stored_input(editor, call, kCallCodes), stored_input(editor, call, kCallScales),
-                     stored_input(editor, call, kCallZeroPoints), stored_input(editor, call, kCallOuterScales)};
+                     stored_input(editor, call, kCallZeroPoints),
+                     stored_input(editor, call, kCallOuterScales)};
     const std::optional<Constant>& codes = matrix_.parts[kPackedCodes];
     if (!codes) fail("it has no weights");
     shape_ = shape.value_or(codes->shape());

@@ -48,10 +48,10 @@ using AddOperator = FunctionRef<std::string(const std::string& op, const std::ve
 /// Spells a call of Attention in standard operators, up to the weights that multiply V, and names those.
 /// `inputs` stand for the call's, with Q and K rounded. `zero` names that number.
 std::string spell_attention_weights(Attributes& attributes, const std::vector<std::string>& inputs,
-                            const std::string& zero, AddOperator add);
+                                    const std::string& zero, AddOperator add);
 
-/// Turns each call of Attention back into the operators that `fuse_attention` takes, after calls of Round. Its
-/// Softmax carries a device's "arithmetic" and "outputs".
+/// Turns each call of Attention back into the operators that `fuse_attention` takes, after calls of Round.
+/// Its Softmax carries a device's "arithmetic" and "outputs".
 void expand_attention_calls(Graph& graph);
 
 /// Every other call. Files are untrusted: this throws for one whose operands or attributes do not fit.

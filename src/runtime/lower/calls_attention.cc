@@ -51,7 +51,7 @@ void expand_attention_call(Editor& editor, const Node& call) {
 }  // namespace
 
 std::string spell_attention_weights(Attributes& attributes, const std::vector<std::string>& inputs,
-                            const std::string& zero, AddOperator add) {
+                                    const std::string& zero, AddOperator add) {
   const auto is_given = [&](std::size_t i) { return i < inputs.size() && !inputs[i].empty(); };
   if (!is_given(kCallScoreScale)) fail("it needs a scale");
   if (is_given(kCallCondition) != is_given(kCallFill)) fail("a condition and a fill go together");
