@@ -200,6 +200,7 @@ void lower_layer_call(Editor& editor, const Node& call) {
     const Format& f32 = find_format("f32");
     check_engine_formats(settings.arithmetic, weights.format(), settings.activations, f32, settings.outputs);
     spec.arithmetic = settings.arithmetic;
+    spec.engine_output = settings.outputs;
   } else if (settings.arithmetic.split) {
     return lower_split_linear(editor, call, weights.decoded(), spec.bias);
   } else if (use_integer_kernels(weights, settings, spec)) {
