@@ -154,6 +154,7 @@ class Quantization {
     narrow_exact_constants(model.graph);
     report_.layers = annotations.describe();
     report_.warnings = annotations.warnings;
+    std::ranges::copy(file_warnings(annotations), std::back_inserter(report_.warnings));
     warn_if_little_changed(annotations);
     annotations_ = annotations;
     return model;

@@ -6,19 +6,13 @@
 #include <set>
 
 #include "base/dtype.h"
+#include "quantize/calls_checks.h"
 #include "quantize/card_report.h"
 #include "rewrite/roles.h"
 
 namespace bitwright {
 namespace {
 
-// Up to this many products of full-scale codes fit in int32 beside a bias of 2^30.
-constexpr Index kLongestSum = 32768;
-// Tables with shorter rows hold coordinates and the like, and their scales would take most of the saving.
-constexpr Index kShortestTableRow = 8;
-// Shorter sums are outer products and changes of coordinates, as in rotary position tables. They save
-// nothing.
-constexpr Index kShortestSum = 4;
 // Smaller constants outside layers are not worth a line of the report.
 constexpr Index kListedElements = 16384;
 
@@ -35,41 +29,18 @@ bool matches_role(const Rule& rule, const Layer& layer) {
   return rule.roles.empty() || std::ranges::count(rule.roles, layer.role) > 0;
 }
 
-void drop_what_cannot_be_honoured(Annotation& annotation) {
-  const Layer& layer = annotation.layer;
-  if (!annotation.weights.is_scaled()) return;
-  for (const Weight& weight : layer.weights) {
-    if (weight.constant.dtype() != DType::f32) {
-      return annotation.keep_float(text("its weights are {}", dtype_name(weight.constant.dtype())));
-    }
-  }
-  const Index row_length = layer.weights[0].layout.row_length();
-  if ((annotation.pattern == "embedding" && row_length < kShortestTableRow) ||
-      (annotation.pattern == "linear" && row_length < kShortestSum)) {
-    return annotation.keep_float("its rows are too short to gain from a scale each");
-  }
-  if (!annotation.activations.is_scaled()) return;
-  const bool has_kernel = layer.kernel != Layer::Kernel::none;
-  if (!has_kernel && (annotation.has_run_time_scales() || annotation.pattern == "linear")) {
-    annotation.keep_activations_float(
-        "activations stay float: no integer kernel takes this form of the layer");
-  } else if (has_kernel && row_length > kLongestSum) {
-    annotation.keep_activations_float(
-        text("activations stay float: sums of {} products could overflow", row_length));
-  }
-}
-
 Annotation apply(const Rule& rule, const LayerPattern& pattern, Layer layer) {
   Annotation annotation{std::move(layer), std::string(pattern.name), rule.place};
   if (pattern.has_weights) annotation.weights = rule.weights;
   if (pattern.has_activations) annotation.activations = rule.activations;
-  if (!pattern.has_run_time_scales) annotation.activations.per = Grouping::tensor;
+  if (!pattern.has_run_time_scales && is_plain_integer(annotation.activations))
+    annotation.activations.per = Grouping::tensor;
   annotation.outputs = rule.outputs;
   annotation.bias = rule.bias;
   annotation.observer = rule.observer;
   annotation.arithmetic = rule.arithmetic;
   annotation.is_portable = annotation.has_calibrated_inputs();
-  if (pattern.has_weights && !rule.weights.is_scaled())
+  if (pattern.has_weights && rule.weights.is_f32() && !needs_call(rule.arithmetic))
     annotation.reason = "its rule keeps the weights float";
   drop_what_cannot_be_honoured(annotation);
   return annotation;
@@ -148,7 +119,7 @@ class Annotator {
   void spare_smallest(double share, std::span<Annotation> annotations) const {
     std::vector<Annotation*> by_size;
     for (Annotation& each : annotations) {
-      if (each.weights.is_scaled()) by_size.push_back(&each);
+      if (!each.weights.is_f32()) by_size.push_back(&each);
     }
     std::ranges::stable_sort(by_size, {}, [](const Annotation* each) { return each->layer.weight_count(); });
     std::set<const void*> spared;
@@ -202,6 +173,10 @@ class Annotator {
 };
 
 }  // namespace
+
+bool Annotation::is_float() const {
+  return weights.is_f32() && activations.is_f32() && outputs.is_f32() && !needs_call(arithmetic);
+}
 
 void Annotation::keep_float(const std::string& why) {
   keep_activations_float(why);

@@ -25,8 +25,9 @@ struct Annotation {
   bool has_calibrated_inputs() const {
     return activations.is_scaled() && activations.per == Grouping::tensor;
   }
-  bool needs_data() const { return has_calibrated_inputs() || outputs.is_scaled(); }
-  bool is_float() const { return !weights.is_scaled() && !activations.is_scaled() && !outputs.is_scaled(); }
+  bool has_calibrated_outputs() const { return outputs.is_scaled() && outputs.per == Grouping::tensor; }
+  bool needs_data() const { return has_calibrated_inputs() || has_calibrated_outputs(); }
+  bool is_float() const;
 
   void keep_float(const std::string& why);
   void keep_activations_float(const std::string& why);

@@ -26,7 +26,7 @@ std::vector<RoundingKey> input_keys(const Annotation& annotation) {
 
 std::vector<RoundingKey> all_keys(const Annotation& annotation) {
   std::vector<RoundingKey> keys = input_keys(annotation);
-  if (annotation.outputs.is_scaled()) keys.push_back(RoundingKey::of_output(annotation));
+  if (annotation.has_calibrated_outputs()) keys.push_back(RoundingKey::of_output(annotation));
   return keys;
 }
 
@@ -97,7 +97,7 @@ struct Calibrator::State {
         annotation.keep_activations_float(text("activations stay float: \"{}\" {}", key.value, fault));
     }
     const std::string fault =
-        annotation.outputs.is_scaled() ? fault_of(observers.at(annotation.layer.output)) : "";
+        annotation.has_calibrated_outputs() ? fault_of(observers.at(annotation.layer.output)) : "";
     if (fault.empty()) return;
     annotation.outputs = find_format("f32");
     annotation.reason = "the result stays float: it " + fault;

@@ -35,7 +35,7 @@ class Jobs {
       annotation.keep_float("its weights or its bias hold NaN, infinity or a mask");
     }
     if (annotation.is_float()) return;
-    if (annotation.outputs.is_scaled()) rounded_outputs_.insert(RoundingKey::of_output(annotation));
+    if (annotation.has_calibrated_outputs()) rounded_outputs_.insert(RoundingKey::of_output(annotation));
     for (std::size_t i = 0; i < job.weights.size(); ++i) {
       if (annotation.layer.weights[i].layout.outer == 1) read_as_rows_.insert(job.weights[i]);
     }
@@ -106,7 +106,7 @@ class Converter {
     } else if (annotation.weights.is_scaled()) {
       convert_weights(job);
     }
-    if (annotation.outputs.is_scaled()) round_output(RoundingKey::of_output(annotation));
+    if (annotation.has_calibrated_outputs()) round_output(RoundingKey::of_output(annotation));
   }
 
  private:

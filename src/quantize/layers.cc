@@ -4,6 +4,7 @@
 
 #include "base/dtype.h"
 #include "graph/pattern.h"
+#include "quantize/calls_attention.h"
 
 namespace bitwright {
 namespace {
@@ -272,6 +273,7 @@ const std::vector<LayerPattern>& layer_patterns() {
       {"gru", find_gru, true, true},
       {"lstm", find_lstm, true, true},
       {"rnn", find_rnn, true, true},
+      {"attention", find_attention, false, true, true, true},
       {"matmul", find_matmul, false, true},
       {"add", find_add, false, true},
       {"residual_add", find_residual_add, false, true, false, true},

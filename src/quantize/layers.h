@@ -6,7 +6,7 @@
 
 #include "graph/editor.h"
 #include "graph/row_layout.h"
-#include "rewrite/infer_types.h"
+#include "rewrite/attention_match.h"
 
 namespace bitwright {
 
@@ -38,6 +38,7 @@ struct Layer {
   std::vector<Weight> weights;
   std::optional<Weight> bias;
   std::string output;
+  std::optional<AttentionMatch> attention;  ///< if it is one; without the pointers to its nodes
   Kernel kernel = Kernel::none;
   bool shares_scaling = false;  ///< its inputs and its result, so that codes can be copied
 

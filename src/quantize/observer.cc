@@ -13,13 +13,17 @@ constexpr int kFloatFractionBits = 23;
 std::int32_t flip_negative(std::int32_t bits) { return bits ^ ((bits >> 31) & INT32_MAX); }
 
 // The count, sum and sum of squares of some values.
-struct Moments {
+struct BinMoments {
   double count = 0;
   double sum = 0;
   double squares = 0;
 
-  Moments operator+(const Moments& b) const { return {count + b.count, sum + b.sum, squares + b.squares}; }
-  Moments operator-(const Moments& b) const { return {count - b.count, sum - b.sum, squares - b.squares}; }
+  BinMoments operator+(const BinMoments& b) const {
+    return {count + b.count, sum + b.sum, squares + b.squares};
+  }
+  BinMoments operator-(const BinMoments& b) const {
+    return {count - b.count, sum - b.sum, squares - b.squares};
+  }
   double squared_distance_to(double x) const { return squares - 2 * x * sum + x * x * count; }
 };
 
@@ -43,7 +47,7 @@ class Observer::Distribution {
     totals_.emplace_back();
     for (const Bin& bin : bins_) {
       const double x = bin.centre();
-      totals_.push_back(totals_.back() + Moments{bin.count, bin.count * x, bin.count * x * x});
+      totals_.push_back(totals_.back() + BinMoments{bin.count, bin.count * x, bin.count * x * x});
     }
   }
 
@@ -52,7 +56,7 @@ class Observer::Distribution {
     const double total = totals_.back().count;
     const double outside = std::floor(total * (100 - percentile) / 100);
     const auto bin_of = [&](double position) {
-      return bins_[std::ranges::upper_bound(totals_, position, {}, &Moments::count) - totals_.begin() - 1];
+      return bins_[std::ranges::upper_bound(totals_, position, {}, &BinMoments::count) - totals_.begin() - 1];
     };
     return {bin_of(outside).low, bin_of(total - 1 - outside).high};
   }
@@ -93,7 +97,7 @@ class Observer::Distribution {
 
   float within_extremes(float x) const { return std::clamp(x, extremes_.low, extremes_.high); }
 
-  Moments below(double x) const {
+  BinMoments below(double x) const {
     return totals_[std::ranges::lower_bound(bins_, x, {}, &Bin::centre) - bins_.begin()];
   }
 
@@ -105,9 +109,9 @@ class Observer::Distribution {
     const double step = scaling.scale;
     const double low = decode(codes.lowest, scaling);
     const double high = decode(codes.highest, scaling);
-    const Moments under = below(low - step / 2);
-    const Moments over = totals_.back() - below(high + step / 2);
-    const Moments zeroed = below(step / 2) - below(-step / 2);
+    const BinMoments under = below(low - step / 2);
+    const BinMoments over = totals_.back() - below(high + step / 2);
+    const BinMoments zeroed = below(step / 2) - below(-step / 2);
     const double rounded = totals_.back().count - under.count - over.count - zeroed.count;
     return under.squared_distance_to(low) + over.squared_distance_to(high) + zeroed.squares +
            rounded * step * step / 12;
@@ -115,7 +119,7 @@ class Observer::Distribution {
 
   Range extremes_;
   std::vector<Bin> bins_;
-  std::vector<Moments> totals_;  // entry i covers the bins before bin i
+  std::vector<BinMoments> totals_;  // entry i covers the bins before bin i
 };
 
 void Observer::add(std::span<const float> values) {

@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "base/file.h"
+#include "quantize/calls_checks.h"
 #include "rewrite/roles.h"
 
 namespace bitwright {
@@ -170,9 +171,11 @@ class RuleReader {
       rule_.spared_share = source_.number(*share, "spare_smallest", 0, 1);
     }
     read_observer();
-    rule_.weights = format("weights", Grouping::row);
+    rule_.weights = format("weights", std::nullopt);
     rule_.activations = format("activations", table_.contains("observer") ? Grouping::tensor : Grouping::row);
-    rule_.outputs = format("outputs", Grouping::tensor);
+    rule_.outputs = format("outputs", Grouping::row);
+    if (is_plain_integer(rule_.outputs)) rule_.outputs = format("outputs", Grouping::tensor);
+    if (field(table_.get("outputs"), "packer") == nullptr) use_device_packer(rule_.arithmetic, rule_.outputs);
     if (table_.contains("bias") && !has_int32_bias()) rule_.bias = format("bias", Grouping::tensor);
     read_patterns();
     check_patterns();
@@ -183,7 +186,7 @@ class RuleReader {
  private:
   bool has_int32_bias() const { return table_["bias"] == "int32" || table_["bias"]["format"] == "int32"; }
 
-  Format format(std::string_view key, Grouping usual) const {
+  Format format(std::string_view key, std::optional<Grouping> usual) const {
     const toml::node* const setting = table_.get(key);
     if (setting == nullptr) return find_format("f32");
     return source_.from_table(*setting, "format",
@@ -214,11 +217,14 @@ class RuleReader {
       return;
     }
     // A rule that keeps layers float covers every kind. Any other covers those that it has settings for.
-    const bool keeps_float =
-        !rule_.weights.is_scaled() && !rule_.activations.is_scaled() && !rule_.outputs.is_scaled();
+    const bool has_product = !rule_.activations.is_f32() || needs_call(rule_.arithmetic);
+    const bool keeps_float = !has_product && rule_.weights.is_f32() && rule_.outputs.is_f32();
+    const bool names_attention = std::ranges::any_of(
+        rule_.roles, [](const std::string& role) { return role.ends_with("_attention"); });
     for (const LayerPattern& pattern : layer_patterns()) {
-      const bool fits = rule_.activations.is_scaled() ? pattern.has_run_time_scales : pattern.has_weights;
-      if (!pattern.is_special_case && (keeps_float || fits)) rule_.patterns.push_back(&pattern);
+      const bool fits = has_product ? pattern.has_run_time_scales : pattern.has_weights;
+      const bool is_named = names_attention && pattern.name == "attention";
+      if (is_named || (!pattern.is_special_case && (keeps_float || fits))) rule_.patterns.push_back(&pattern);
     }
   }
 
@@ -231,12 +237,12 @@ class RuleReader {
   }
 
   void check_patterns() const {
-    require(!rule_.weights.is_scaled() || any_pattern(&LayerPattern::has_weights), "weights",
+    require(rule_.weights.is_f32() || any_pattern(&LayerPattern::has_weights), "weights",
             "this rule's patterns have no weights");
-    require(!rule_.activations.is_scaled() || any_pattern(&LayerPattern::has_activations), "activations",
+    require(rule_.activations.is_f32() || any_pattern(&LayerPattern::has_activations), "activations",
             "this rule's patterns have no activations");
-    const bool asks_for_rows =
-        field(table_.get("activations"), "per") != nullptr && rule_.activations.per == Grouping::row;
+    const bool asks_for_rows = field(table_.get("activations"), "per") != nullptr &&
+                               rule_.activations.per == Grouping::row && is_plain_integer(rule_.activations);
     for (const LayerPattern* pattern : rule_.patterns) {
       require(!asks_for_rows || pattern->has_run_time_scales || !pattern->has_activations, "activations",
               text(R"(pattern "{}" has no run-time scales; use per = "tensor")", pattern->name));
@@ -244,27 +250,23 @@ class RuleReader {
   }
 
   void check_settings() const {
-    const bool at_run_time = rule_.activations.is_scaled() && rule_.activations.per == Grouping::row &&
-                             any_pattern(&LayerPattern::has_run_time_scales);
-    const bool calibrated = rule_.activations.is_scaled() && !at_run_time;
-    require(!at_run_time || rule_.weights.is_scaled(), "activations",
-            R"(run-time scales need quantized weights; set "weights", or use per = "tensor")");
-    require(rule_.outputs.per == Grouping::tensor || !rule_.outputs.is_scaled(), "outputs",
-            R"(outputs are calibrated; use per = "tensor")");
+    if (const std::optional<SettingProblem> problem = find_setting_problem(rule_))
+      require(false, problem->key, problem->message);
+    const bool calibrated =
+        is_plain_integer(rule_.activations) &&
+        (rule_.activations.per == Grouping::tensor || !any_pattern(&LayerPattern::has_run_time_scales));
     require(
-        !table_.contains("observer") || calibrated || rule_.outputs.is_scaled(), "observer",
+        !table_.contains("observer") || calibrated ||
+            (is_plain_integer(rule_.outputs) && rule_.outputs.per == Grouping::tensor),
+        "observer",
         R"(nothing here is calibrated; an observer needs "outputs", or "activations" with per = "tensor")");
-    require(!table_.contains("spare_smallest") || rule_.weights.is_scaled(), "spare_smallest",
+    require(!table_.contains("spare_smallest") || !rule_.weights.is_f32(), "spare_smallest",
             "\"spare_smallest\" needs quantized weights");
     if (has_int32_bias()) {
       require(!table_["bias"].is_table() || table_["bias"].as_table()->size() == 1, "bias",
               "an int32 bias takes its scales from the weights and activations, and has no other keys");
-      require(calibrated && rule_.weights.is_scaled(), "bias",
+      require(calibrated && is_plain_integer(rule_.weights), "bias",
               R"(an int32 bias needs quantized weights, and activations with per = "tensor")");
-    } else if (rule_.bias && rule_.bias->is_scaled()) {
-      require(
-          rule_.weights.is_scaled() && !at_run_time && rule_.bias->per == Grouping::tensor, "bias",
-          R"(an 8-bit bias has one scale, needs quantized weights, and does not go with run-time scales)");
     }
   }
 

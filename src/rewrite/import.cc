@@ -1,6 +1,7 @@
 #include "rewrite/import.h"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 
 #include "rewrite/import/builder.h"
@@ -83,9 +84,8 @@ void set_versions(Model& model) {
 }
 
 bool is_layer_call(const Node& node) {
-  if (node.domain != kFileDomain) return false;
-  // A convolution on floats is best served by weights that are decoded once, which its body gives.
-  return node.op == "Linear" || (node.op == "Conv" && node.get<std::string>("activations", "f32") != "f32");
+  constexpr std::array kCalls = {"Attention", "Conv", "Decode", "Linear", "Round"};
+  return node.domain == kFileDomain && std::ranges::count(kCalls, node.op) > 0;
 }
 
 std::string import_refusal(const Node& node) { return node.get<std::string>(importing::kRefusalKey, ""); }

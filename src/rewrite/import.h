@@ -26,7 +26,7 @@ void narrow_exact_constants(Graph& graph);
 /// Why import had to leave `node` as the file has it, so that it cannot run. Empty for any other node.
 std::string import_refusal(const Node& node);
 
-/// Whether `node` calls one of our own functions, `Linear` or `Conv`, in a form that has its own kernel.
+/// Whether `node` calls one of our own functions (docs/file-format.md), which have their own kernels.
 /// Import leaves these calls in place, and inlines every other function.
 bool is_layer_call(const Node& node);
 

@@ -279,21 +279,36 @@ void TypeInference::visit_scan(const Node& node) {
   }
 }
 
+// Each is typed as the float operator that it stands for.
 void TypeInference::visit_layer_call(const Node& node) {
-  std::optional<KnownType> result = copy_of(node.inputs.at(0));
-  const KnownType* const weight = type(node.inputs.at(1));
-  if (!result || weight == nullptr || result->rank() == 0) return;
+  const std::string& result = node.outputs.at(0);
+  const auto float_of_shape = [](const Shape& shape) {
+    element_count(shape);  // throws for sizes that no tensor has
+    return KnownType{DType::f32, {shape.begin(), shape.end()}};
+  };
+  if (node.op == "Round") return set(result, copy_of(node.inputs.at(0)));
+  if (node.op == "Decode") return set(result, float_of_shape(node.get<Shape>("shape", {})));
+  const std::string operand = result + " (operand)";
+  if (node.op == "Attention") {
+    visit({"MatMul", {node.inputs.at(0), node.inputs.at(1)}, {operand}});
+    visit({"MatMul", {operand, node.inputs.at(2)}, {result}});
+    return set(operand, std::nullopt);
+  }
+  const KnownType* const codes = type(node.inputs.at(1));
+  std::optional<KnownType> input = copy_of(node.inputs.at(0));
+  if (!input || codes == nullptr || input->rank() == 0) return;
+  const Shape* const shape = node.find<Shape>("weight_shape");
+  const KnownType weights = shape != nullptr ? float_of_shape(*shape) : KnownType{DType::f32, codes->shape};
   if (node.op == "Linear") {
-    result->shape.back() = weight->shape.at(0);
-    set(node.outputs.at(0), result);
+    input->shape.back() = weights.shape.at(0);
+    set(result, input);
   } else if (node.op == "Conv") {
-    const std::string float_weight = node.inputs[1] + " as float";
-    set(float_weight, KnownType{DType::f32, weight->shape});
-    Node plain{"Conv", {node.inputs[0], float_weight}, node.outputs, node.attributes};
-    plain.attributes.erase("weights");
-    plain.attributes.erase("activations");
+    set(operand, weights);
+    Node plain{"Conv", {node.inputs[0], operand}, node.outputs, node.attributes};
+    for (const char* key : {"weights", "weight_shape", "activations", "outputs", "arithmetic"})
+      plain.attributes.erase(key);
     visit(plain);
-    set(float_weight, std::nullopt);
+    set(operand, std::nullopt);
   }
 }
 

@@ -1,10 +1,12 @@
 #include "runtime/lower.h"
 
 #include "ops/attention.h"
+#include "ops/packed_matrix.h"
 #include "ops/pooling.h"
+#include "ops/rounding.h"
 #include "ops/split_operand.h"
 #include "rewrite/fold_constants.h"
-#include "runtime/lower/passes.h"
+#include "runtime/lower/calls.h"
 #include "runtime/program.h"
 #include "runtime/runtime_ops.h"
 
@@ -36,12 +38,15 @@ std::vector<OpDef> fused_ops() {
   ops.push_back({"Attention", make_attention, 3, kAnyNumber});
   ops.push_back({"Conv", make_layer_op, 1, kLayerInputs});
   ops.push_back({"Linear", make_layer_op, 1, kLayerInputs});
+  ops.push_back({"Lookup", make_lookup});
+  ops.push_back({"Round", make_rounding});
   ops.push_back({"SplitOperand", make_split_operand});
   return ops;
 }
 
 // Each pass keeps the names of the values that survive it, so types are inferred once.
 Graph lower(Graph graph) {
+  expand_attention_calls(graph);
   const KnownTypes types = infer_types(graph);
   edit_graphs(graph, [&](Editor& editor) {
     fuse_attention(editor, types);

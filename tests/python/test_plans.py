@@ -87,13 +87,10 @@ def test_a_rule_that_matches_nothing_is_a_warning(inspect):
             '[[rule]]\npattern = "matmul"\nactivations = {format = "int8", per = "row"}',
             ":3: .*no run-time scales",
         ),
-        ('[[rule]]\nactivations = "int8"', ":2: .*need quantized weights"),
-        ('[[rule]]\noutputs = {format = "int8", per = "row"}', ":2: outputs are calibrated"),
         ('[[rule]]\nweights = "int8"\nobserver = "mse"', ":3: nothing here is calibrated"),
         ('[[rule]]\nobserver = {method = "mse", percentile = 99}', ":2: .*applies only"),
         ('[[rule]]\nobserver = {method = "percentile", percentile = 0.99}', ":2: .*from 50 to 100"),
         ('[[rule]]\nweights = "int8"\nactivations = "int8"\nbias = "int32"', ":4: an int32 bias needs"),
-        ('[[rule]]\nweights = "int8"\nactivations = "int8"\nbias = "int8"', ":4: an 8-bit bias"),
     ],
 )
 def test_mistakes_are_named_with_their_line(inspect, toml, message):

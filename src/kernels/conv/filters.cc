@@ -255,10 +255,12 @@ std::unique_ptr<Filters> pack_linear_filters(RightMatrix<float> weights, const f
 }
 
 std::unique_ptr<Filters> pack_filters(QuantizedWeights weights, const FilterShape& shape, LeftType left) {
-  if (is_depthwise(shape) && left == LeftType::codes && shape.taps <= kSafeDepth) {
+  // These two ways take one scale for each output.
+  const bool has_whole_sums = left == LeftType::codes && weights.block >= weights.depth;
+  if (has_whole_sums && is_depthwise(shape) && shape.taps <= kSafeDepth) {
     return std::make_unique<DepthwiseFilters>(weights, shape);
   }
-  if (left == LeftType::codes && suits_winograd(shape, left)) return pack_winograd_filters(weights, shape);
+  if (has_whole_sums && suits_winograd(shape, left)) return pack_winograd_filters(weights, shape);
   const GemmKernel& kernel = PackedWeights::choose_kernel(weights, left);
   std::vector<PackedWeights> groups;
   if (shape.groups == 1) {

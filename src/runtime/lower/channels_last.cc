@@ -5,7 +5,7 @@
 #include "ops/activation.h"
 #include "ops/operands.h"
 #include "ops/registry.h"
-#include "runtime/lower/passes.h"
+#include "runtime/lower/calls.h"
 #include "runtime/program.h"
 
 namespace bitwright {
@@ -70,7 +70,7 @@ class Spreader {
 
   bool is_elementwise(const Node& node) const {
     if (is_one_of(node, {"QuantizeLinear", "DequantizeLinear"})) return is_one_number(node.inputs[1]);
-    return activation_of(node) ||
+    return activation_of(node) || is_elementwise_rounding(node) ||
            is_one_of(node, {"Abs", "Add",   "Cast",       "Celu", "Clip", "Div",      "DynamicQuantizeLinear",
                             "Elu", "Log",   "Max",        "Min",  "Mish", "Mul",      "Neg",
                             "Pow", "PRelu", "Reciprocal", "Selu", "Sin",  "Softplus", "Sqrt",

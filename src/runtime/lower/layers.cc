@@ -228,7 +228,7 @@ void make_layers(Editor& editor, const KnownTypes& types) {
     if (!node.has_input(0) || !node.has_output(0)) return;
     with_context(describe(node), [&] {
       if (is_layer_call(node)) {
-        lower_call(editor, node);
+        lower_call(editor, node, types);
       } else if (node.is("MatMulInteger") || node.is("ConvInteger")) {
         lower_integer_form(editor, node, types);
       } else if (node.is("MatMul") || is_plain_gemm(node) || node.is("Conv") || node.is("ConvTranspose")) {
