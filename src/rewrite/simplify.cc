@@ -36,8 +36,8 @@ bool does_nothing(const Editor& editor, const Node& node, const KnownTypes& type
   if (node.is("Transpose"))
     return node.attributes.contains("perm") && is_identity_order(node.get<Shape>("perm", {}));
   if (node.is("Mul") || node.is("Div")) return number_in(editor, node.inputs[1]) == 1.0;
-  const bool only_reshapes = node.is("Reshape") || node.is("Expand") || node.is("Flatten") || node.is("Tile");
-  return only_reshapes && input->fixed_shape();
+  const bool keeps_order = node.is("Reshape") || node.is("Expand") || node.is("Flatten") || node.is("Tile");
+  return keeps_order && input->fixed_shape();
 }
 
 bool merge_transposes(Editor& editor, const Node& node) {

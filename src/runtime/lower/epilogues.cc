@@ -1,45 +1,20 @@
-#include <limits>
-
-#include "graph/pattern.h"
-#include "ops/activation.h"
+#include "rewrite/gating_match.h"
 #include "runtime/lower/passes.h"
+#include "runtime/lower/transformer.h"
 
 namespace bitwright {
 namespace {
-
-std::optional<Activation> clip_as_activation(const Editor& editor, const Node& node) {
-  if (!node.is("Clip")) return std::nullopt;
-  constexpr double kInfinity = std::numeric_limits<double>::infinity();
-  const std::optional<double> low = node.has_input(1) ? number_in(editor, node.inputs[1]) : -kInfinity;
-  const std::optional<double> high = node.has_input(2) ? number_in(editor, node.inputs[2]) : kInfinity;
-  if (!low || !high || !(*low <= *high)) return std::nullopt;
-  return Activation{Activation::Kind::clamp, static_cast<float>(*low), static_cast<float>(*high)};
-}
 
 // Follows a layer's result downstream, and takes each stage of the epilogue that it finds there.
 class Chain {
  public:
   Chain(const Editor& editor, const Node& layer)
       : editor_(editor), spec_(*layer_spec(layer)), inputs_(layer.inputs), last_(&layer) {
-    inputs_.resize(kLayerScale + 1);
-    if (spec_.output_dtype != DType::f32) return;
-    take_bias();
-    take_residual();
-    take_activation();
-    take_quantizing();
-  }
-
-  const Node& last() const { return *last_; }
-  Node fused() const { return layer_node(spec_, inputs_, result()); }
-
- private:
-  const std::string& result() const { return last_->outputs[0]; }
-  static const std::string& other_input(const Node& node, const std::string& value) {
-    return node.inputs[node.inputs[0] == value ? 1 : 0];
+    inputs_.resize(kLayerInputs);
   }
 
   // A constant of greater rank than the result could change its shape, and a linear layer's rank is not
-  // known.
+  // known. The matrix engine adds a layer's own bias in its own way, and any other term is a residual.
   void take_bias() {
     const Node* const add = editor_.sole_reader(result(), "Add");
     if (add == nullptr || spec_.bias || spec_.arithmetic.is_tenstorrent() || !inputs_[kLayerResidual].empty())
@@ -52,6 +27,37 @@ class Chain {
     }
     spec_.bias = *bias;
     last_ = add;
+  }
+
+  void take_later_stages() {
+    take_gate();
+    take_residual();
+    take_activation();
+    take_quantizing();
+  }
+
+  void replace_nodes(Editor& editor, const Node& layer) const {
+    if (last_ == &layer) return;
+    Node fused = layer_node(spec_, inputs_, result());
+    fused.name = layer.name;
+    editor.replace(*last_, std::move(fused));
+  }
+
+ private:
+  const std::string& result() const { return last_->outputs[0]; }
+  static const std::string& other_input(const Node& node, const std::string& value) {
+    return node.inputs[node.inputs[0] == value ? 1 : 0];
+  }
+
+  // residual + gate * y, as in diffusion transformers, or with a constant scale for each channel.
+  void take_gate() {
+    const Node* const product = editor_.sole_reader(result(), "Mul");
+    if (product == nullptr || spec_.kind != LayerKind::linear || !inputs_[kLayerResidual].empty() ||
+        editor_.sole_reader(product->outputs[0], "Add") == nullptr) {
+      return;
+    }
+    inputs_[kLayerFactor] = other_input(*product, result());
+    last_ = product;
   }
 
   void take_residual() {
@@ -75,33 +81,10 @@ class Chain {
   }
 
   void take_activation() {
-    const Node* const next = editor_.sole_reader(result());
-    if (next == nullptr) return take_self_gating();
-    std::optional<Activation> activation = activation_of(*next);
-    if (!activation) activation = clip_as_activation(editor_, *next);
-    if (!activation) return;
-    spec_.activation = *activation;
-    last_ = next;
-  }
-
-  // x * sigmoid(x) and x * hard_sigmoid(x), which most exporters spell out.
-  void take_self_gating() {
-    const std::vector<const Node*>& readers = editor_.readers(result());
-    if (readers.size() != 2 || editor_.is_output(result())) return;
-    const bool gate_first = readers[1]->is("Mul");
-    const Node& gate = *readers[gate_first ? 0 : 1];
-    const Node* const product = readers[gate_first ? 1 : 0];
-    const std::optional<Activation> function = activation_of(gate);
-    if (!function || editor_.sole_reader(gate.outputs[0], "Mul") != product) return;
-    if (function->kind == Activation::Kind::sigmoid) {
-      spec_.activation = {Activation::Kind::silu, 1};
-    } else if (function->kind == Activation::Kind::hard_sigmoid && function->alpha == 1.0F / 6 &&
-               function->beta == 0.5F) {
-      spec_.activation = {Activation::Kind::hard_swish};
-    } else {
-      return;
-    }
-    last_ = product;
+    const std::optional<ActivationMatch> found = activation_after(editor_, result());
+    if (!found) return;
+    spec_.activation = found->activation;
+    last_ = found->last;
   }
 
   void take_quantizing() {
@@ -131,18 +114,25 @@ void take_input_quantizing(Editor& editor, const Node& layer) {
   }
 }
 
+void extend_layers(Editor& editor, void (Chain::*take)()) {
+  editor.for_each_node([&](const Node& node) {
+    if (layer_spec(node) == nullptr || layer_spec(node)->output_dtype != DType::f32) return;
+    Chain chain(editor, node);
+    (chain.*take)();
+    chain.replace_nodes(editor, node);
+  });
+}
+
 }  // namespace
 
-void fuse_epilogues(Editor& editor) {
+// Layers are merged once they have their biases, and before they quantize inputs that they had shared.
+void fuse_epilogues(Editor& editor, const KnownTypes& types) {
+  extend_layers(editor, &Chain::take_bias);
+  merge_layers(editor, types);
   editor.for_each_node([&](const Node& node) {
-    if (layer_spec(node) == nullptr) return;
-    take_input_quantizing(editor, node);
-    const Chain chain(editor, node);
-    if (&chain.last() == &node) return;
-    Node fused = chain.fused();
-    fused.name = node.name;
-    editor.replace(chain.last(), std::move(fused));
+    if (layer_spec(node) != nullptr) take_input_quantizing(editor, node);
   });
+  extend_layers(editor, &Chain::take_later_stages);
 }
 
 }  // namespace bitwright
