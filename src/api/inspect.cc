@@ -61,9 +61,10 @@ ModelSummary inspect(const std::filesystem::path& model, const std::string& plan
     simplify(loaded.graph);
     summary.roles = describe_roles(loaded.graph);
     if (!rules) return summary;
+    summary.warnings = apply_preparation(loaded.graph, rules->preparation);
     Annotations annotations = annotate(loaded.graph, *rules, true);
     summary.layers = annotations.describe();
-    summary.warnings = std::move(annotations.warnings);
+    summary.warnings.insert(summary.warnings.end(), annotations.warnings.begin(), annotations.warnings.end());
     summary.tenstorrent = report_for_card(loaded.graph, annotations, card, {}, summary.warnings);
     return summary;
   });

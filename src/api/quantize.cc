@@ -118,7 +118,7 @@ class Quantization {
     report_.output_bytes = with_context(output.string(), [&] { return write_onnx(model, staging.file()); });
     Model written = load_model(staging.file());
     with_context(file_, [&] { evaluate(std::move(written.graph)); });
-    report_.tenstorrent = report_for_card(source_.graph, annotations_, card_, sample_, report_.warnings);
+    report_.tenstorrent = report_for_card(prepared_, annotations_, card_, sample_, report_.warnings);
     staging.commit();
     return std::move(report_);
   }
@@ -145,15 +145,17 @@ class Quantization {
   }
 
   Model make_model() {
-    Annotations annotations = annotate(source_.graph, plan_, options_.calib.has_value());
+    Model model = source_;
+    report_.warnings = apply_preparation(model.graph, plan_.preparation);
+    prepared_ = model.graph;
+    Annotations annotations = annotate(prepared_, plan_, options_.calib.has_value());
     if (!options_.calib) require_no_calibration(annotations, plan_, "give some with --calib");
     const Scalings scalings = options_.calib ? calibrate(*options_.calib, annotations) : Scalings();
-    Model model = source_;
     convert(model.graph, annotations, scalings, options_.progress);
     prepare_for_export(model, plan_);
     narrow_exact_constants(model.graph);
     report_.layers = annotations.describe();
-    report_.warnings = annotations.warnings;
+    std::ranges::copy(annotations.warnings, std::back_inserter(report_.warnings));
     std::ranges::copy(file_warnings(annotations), std::back_inserter(report_.warnings));
     warn_if_little_changed(annotations);
     annotations_ = annotations;
@@ -161,7 +163,7 @@ class Quantization {
   }
 
   Scalings calibrate(const Data& data, Annotations& annotations) {
-    Calibrator calibrator(source_.graph, annotations, pool_);
+    Calibrator calibrator(prepared_, annotations, pool_);
     report_.calibration_samples = for_each_batch(data, "calibrating", "calibration", [&](const Batch& batch) {
       calibrator.observe(batch);
       if (!options_.eval) kept_.offer(batch);
@@ -224,6 +226,7 @@ class Quantization {
   std::optional<Card> card_;
   ThreadPool pool_;
   Model source_;
+  Graph prepared_;  // the float graph that the rules see
   Annotations annotations_;
   KeptBatches kept_;
   TensorMap sample_;  // the first batch that was measured; only its shapes stay valid

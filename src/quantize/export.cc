@@ -67,7 +67,9 @@ void require_no_calibration(const Annotations& annotations, const Plan& plan, st
 }
 
 std::vector<std::string> apply_plan(Model& model, const Plan& plan) {
+  const std::vector<std::string> unprepared = apply_preparation(model.graph, plan.preparation);
   Annotations annotations = annotate(model.graph, plan, false);
+  annotations.warnings.insert(annotations.warnings.begin(), unprepared.begin(), unprepared.end());
   require_no_calibration(annotations, plan, "quantize the model with --calib first, and run the result");
   convert(model.graph, annotations, {}, nullptr);
   prepare_for_export(model, plan);

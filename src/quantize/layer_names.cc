@@ -49,6 +49,7 @@ std::string owner_of(const std::string& parameter, std::string_view suffix) {
 }  // namespace
 
 std::string module_path(const Node& node) {
+  if (node.metadata.contains(kLayerNamesKey)) return split(metadata(node, kLayerNamesKey), '\n')[0];
   const std::string path = path_from_metadata(node);
   return path.empty() ? path_from_scope(node) : path;
 }
@@ -72,6 +73,8 @@ void name_layer(const Editor& editor, Layer& layer) {
            bias};
   for (const std::string& id : layer.nodes) names.push_back(editor.producer(id)->name);
   for (const Weight& each : layer.weights) names.push_back(each.edge.value);
+  const std::vector<std::string> earlier = split(metadata(first, kLayerNamesKey), '\n');
+  names.insert(names.begin(), earlier.begin(), earlier.end());
   std::erase(names, "");
   layer.name = names[0];
 }

@@ -278,21 +278,24 @@ class RuleReader {
 class PlanReader {
  public:
   Plan read(const std::string& name) && {
-    add(Source(name, {}));
+    const Source source(name, {});
+    add(source);
     toml::table resolved{{"version", 1}};
+    if (!prepare_.empty()) resolved.insert("prepare", prepare_);
     if (!tables_.empty()) resolved.insert("rule", std::move(tables_));
     std::ostringstream out;
     out << toml::toml_formatter(resolved, toml::format_flags::allow_unicode_strings) << '\n';
-    return {name, std::move(rules_), out.str()};
+    return {name, std::move(rules_), out.str(), source.from_table(prepare_, "", make_preparation)};
   }
 
  private:
   void add(const Source& source) {
-    source.require_known_keys(source.root(), {"version", "rule"});
+    source.require_known_keys(source.root(), {"version", "prepare", "rule"});
     if (const toml::node* const version = source.root().get("version");
         version != nullptr && version->value_exact<Index>() != 1) {
       source.refuse(*version, "this bitwright reads only plans with version = 1");
     }
+    if (const toml::node* const prepare = source.root().get("prepare")) add_preparation(source, *prepare);
     const toml::node* const rules = source.root().get("rule");
     if (rules == nullptr) return;
     if (!rules->is_array_of_tables())
@@ -300,6 +303,13 @@ class PlanReader {
     open_.push_back(&source);
     for (const toml::node& rule : *rules->as_array()) add_rule(source, *rule.as_table());
     open_.pop_back();
+  }
+
+  // The first plan to give a key decides it, so a plan overrides those that it includes.
+  void add_preparation(const Source& source, const toml::node& prepare) {
+    if (!prepare.is_table()) source.refuse(prepare, "write [prepare], and its keys on the lines below");
+    source.from_table(prepare, "", make_preparation);  // for its errors, with their place
+    for (const auto& [key, value] : *prepare.as_table()) prepare_.insert(key, value);
   }
 
   void add_rule(const Source& source, const toml::table& table) {
@@ -328,6 +338,7 @@ class PlanReader {
   std::vector<const Source*> open_;
   std::vector<Rule> rules_;
   toml::array tables_;
+  toml::table prepare_;
 };
 
 }  // namespace

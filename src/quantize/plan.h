@@ -5,6 +5,7 @@
 #include "formats/arithmetic.h"
 #include "quantize/layers.h"
 #include "quantize/observer.h"
+#include "quantize/prepare.h"
 
 namespace bitwright {
 
@@ -32,6 +33,7 @@ struct Plan {
   std::string name;
   std::vector<Rule> rules;  ///< with those of included plans in their places
   std::string toml;         ///< the same rules, as a file that includes nothing
+  Preparation preparation;
 };
 
 /// A built-in plan, or else a file. An error gives the file and the line.

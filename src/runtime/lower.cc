@@ -3,10 +3,13 @@
 #include "ops/attention.h"
 #include "ops/packed_matrix.h"
 #include "ops/pooling.h"
+#include "ops/rotary.h"
 #include "ops/rounding.h"
 #include "ops/split_operand.h"
 #include "rewrite/fold_constants.h"
 #include "runtime/lower/calls.h"
+#include "runtime/lower/passes.h"
+#include "runtime/lower/transformer.h"
 #include "runtime/program.h"
 #include "runtime/runtime_ops.h"
 
@@ -40,6 +43,8 @@ std::vector<OpDef> fused_ops() {
   ops.push_back({"Linear", make_layer_op, 1, kLayerInputs});
   ops.push_back({"Lookup", make_lookup});
   ops.push_back({"Round", make_rounding});
+  ops.push_back({"Normalize", make_rotary, 1, kRotaryBias + 1});
+  ops.push_back({"Rotate", make_rotary, 3, kRotaryBias + 1});
   ops.push_back({"SplitOperand", make_split_operand});
   return ops;
 }
@@ -50,6 +55,7 @@ Graph lower(Graph graph) {
   const KnownTypes types = infer_types(graph);
   edit_graphs(graph, [&](Editor& editor) {
     fuse_attention(editor, types);
+    fuse_rotations(editor, types);
     use_unsigned_codes(editor, types);
     make_layers(editor, types);
   });
@@ -59,7 +65,7 @@ Graph lower(Graph graph) {
   edit_graphs(graph, [&](Editor& editor) { spread_channels_last(editor, types); });
   edit_graphs(graph, [](Editor& editor) { hoist_quantizing(editor); });
   edit_graphs(graph, [&](Editor& editor) { fuse_attention_outputs(editor, types); });
-  edit_graphs(graph, [](Editor& editor) { fuse_epilogues(editor); });
+  edit_graphs(graph, [&](Editor& editor) { fuse_epilogues(editor, types); });
   edit_graphs(graph, [&](Editor& editor) { read_attention_in_place(editor, types); });
   return graph;
 }

@@ -28,9 +28,9 @@ void hoist_quantizing(Editor& editor);
 /// Has each attention write the next linear layer's operand, where that is codes or the split operand.
 void fuse_attention_outputs(Editor& editor, const KnownTypes& types);
 
-/// Gives each layer the bias, residual, activation and quantizing that follow it, and the quantizing before
-/// it.
-void fuse_epilogues(Editor& editor);
+/// Gives each layer the bias, gate, residual, activation and quantizing that follow it, and the quantizing
+/// before it. On the way it calls `merge_layers`.
+void fuse_epilogues(Editor& editor, const KnownTypes& types);
 
 std::optional<Constant> constant_input(const Editor& editor, const Node& node, std::size_t i);
 
