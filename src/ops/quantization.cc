@@ -1,10 +1,11 @@
 // QuantizeLinear, DequantizeLinear and DynamicQuantizeLinear, with ONNX's arithmetic: they divide by the
-// scale, where formats/encode.h multiplies by its reciprocal.
+// scale, where formats/encode.h multiplies by its reciprocal. So does a QuantizeLinear with Cadence's mark.
 #include <algorithm>
 #include <array>
 
 #include "formats/encode.h"
 #include "kernels/vector/vector.h"
+#include "ops/cadence.h"
 #include "ops/cast.h"
 #include "ops/operands.h"
 #include "ops/registry.h"
@@ -40,6 +41,8 @@ class ScaleLayout {
     require_shape(in, kZeroPoint, expected);
   }
 
+  bool is_per_tensor() const { return inner_ == 0; }
+
   /// Calls `body(start, n, scales, zero_points)` for each block of the elements.
   void run(const Call& call, FunctionRef<void(Index, Index, const float*, const float*)> body) const {
     call.pool.run_ranges(ceil_div(count_, kCastBlock), kGrain / kCastBlock, [&](Index begin, Index end) {
@@ -64,8 +67,6 @@ class ScaleLayout {
     Index length;
     bool shares_entry;
   };
-
-  bool is_per_tensor() const { return inner_ == 0; }
 
   Stretch stretch_at(Index position) const {
     if (is_per_tensor()) return {0, count_, true};
@@ -160,7 +161,8 @@ class QuantizeLinear final : public LinearQuantization {
   explicit QuantizeLinear(Attributes& attributes)
       : LinearQuantization(attributes),
         saturate_(attributes.flag("saturate", true)),
-        precision_(dtype_attribute(attributes, "precision")) {
+        precision_(dtype_attribute(attributes, "precision")),
+        by_reciprocal_(has_cadence_mark(attributes.node())) {
     if (precision_) require_float_or_narrower(*precision_);
   }
 
@@ -173,18 +175,41 @@ class QuantizeLinear final : public LinearQuantization {
       fail("quantizing to {} is not supported", dtype_name(dtype));
     }
     const DType precision = precision_.value_or(in.dtype(kScale));
-    return {{{dtype, in.shape(0)}}, [this, precision, layout = layout(in)](const Call& call) {
-              layout.run(call, [&](Index start, Index n, const float* scales, const float* zero_points) {
-                Block quotients;
-                const float* const x = floats_of(*call.inputs[0], start, n, quotients);
-                vector_kernels().combine(Operation::divide, x, 1, scales, 1, quotients.data(), n);
-                round_to(precision, quotients.data(), n);
-                store(call, quotients.data(), zero_points, start, n);
-              });
+    const ScaleLayout scale_layout = layout(in);
+    if (by_reciprocal_ && scale_layout.is_per_tensor() && dtype == DType::u8 && in.has(kZeroPoint) &&
+        in.dtype(0) == DType::f32 && in.dtype(kScale) == DType::f32 && precision == DType::f32) {
+      return {{{dtype, in.shape(0)}}, quantize_to_bytes};
+    }
+    return {{{dtype, in.shape(0)}}, [this, precision, scale_layout](const Call& call) {
+              scale_layout.run(call,
+                               [&](Index start, Index n, const float* scales, const float* zero_points) {
+                                 Block quotients;
+                                 const float* const x = floats_of(*call.inputs[0], start, n, quotients);
+                                 divide(x, scales, quotients.data(), n);
+                                 round_to(precision, quotients.data(), n);
+                                 store(call, quotients.data(), zero_points, start, n);
+                               });
             }};
   }
 
  private:
+  void divide(const float* x, const float* scales, float* quotients, Index n) const {
+    const VectorKernels& vector = vector_kernels();
+    if (!by_reciprocal_) return vector.combine(Operation::divide, x, 1, scales, 1, quotients, n);
+    constexpr float kOne = 1;
+    Block reciprocals;
+    vector.combine(Operation::divide, &kOne, 0, scales, 1, reciprocals.data(), n);
+    vector.combine(Operation::multiply, x, 1, reciprocals.data(), 1, quotients, n);
+  }
+
+  static void quantize_to_bytes(const Call& call) {
+    const Scaling scaling{*call.in<float>(kScale), *call.in<std::uint8_t>(kZeroPoint)};
+    call.pool.run_ranges(call.inputs[0]->size(), 2 * kGrain, [&](Index begin, Index end) {
+      vector_kernels().quantize(call.in<float>(0) + begin, scaling, call.out<std::uint8_t>() + begin,
+                                end - begin);
+    });
+  }
+
   void store(const Call& call, float* quotients, const float* zero_points, Index start, Index n) const {
     Tensor& y = *call.outputs[0];
     if (is_integer(y.dtype())) {
@@ -197,6 +222,7 @@ class QuantizeLinear final : public LinearQuantization {
 
   bool saturate_;
   std::optional<DType> precision_;
+  bool by_reciprocal_;
 };
 
 class DequantizeLinear final : public LinearQuantization {

@@ -8,6 +8,8 @@
 #include "base/dtype.h"
 #include "quantize/calls_checks.h"
 #include "quantize/card_report.h"
+#include "quantize/cadence_patterns.h"
+#include "quantize/node_plans.h"
 #include "rewrite/roles.h"
 
 namespace bitwright {
@@ -49,7 +51,11 @@ Annotation apply(const Rule& rule, const LayerPattern& pattern, Layer layer) {
 // Every graph of a model at once, open for reading.
 class Annotator {
  public:
-  explicit Annotator(const Graph& graph) : types_(infer_types(graph)), names_(graph) {
+  Annotator(const Graph& graph, const Plan& plan)
+      : graph_(graph),
+        types_(infer_types(graph)),
+        names_(graph),
+        has_cadence_rules_(std::ranges::any_of(plan.rules, is_cadence, &Rule::arithmetic)) {
     std::set<const void*> counted;
     for_each_graph(graph, [&](const Graph& each) {
       for (const Node& node : each.nodes) positions_.emplace(node_id(node), positions_.size());
@@ -64,15 +70,20 @@ class Annotator {
     const std::size_t first = result_.layers.size();
     bool found_any = false;
     for (const LayerPattern* pattern : rule.patterns) {
-      for_each_layer(*pattern, [&](Layer& layer) {
-        if (!matches_name(rule, layer) || !matches_role(rule, layer)) return;
+      for_each_layer(*pattern, &rule, [&](Layer& layer) {
+        if (!matches_name(rule, layer) || !matches_role(rule, layer))
+          return node_plans_.note_not_selected(layer, rule);
+        if (!layer.obstacle.empty()) return node_plans_.note_near_miss(layer, *pattern, layer.obstacle);
         found_any = true;
-        if (!claim(layer)) return;
+        if (!claim(layer))
+          return node_plans_.note_near_miss(layer, *pattern, "an earlier rule took one of its nodes");
         const Annotation& added = result_.layers.emplace_back(apply(rule, *pattern, std::move(layer)));
         if (added.has_calibrated_inputs()) calibrated_.insert(added.layer.nodes[0]);
       });
     }
     spare_smallest(rule.spared_share, std::span(result_.layers).subspan(first));
+    for (const Annotation& added : std::span(result_.layers).subspan(first))
+      node_plans_.note_claim(added.layer, added.pattern, added.rule, added.reason);
     if (result_.layers.size() > first || rule.is_built_in) return;
     const std::string globs = rule.globs.empty() ? "" : text(" named \"{}\"", join(rule.globs, "\" or \""));
     result_.warnings.push_back(
@@ -83,10 +94,13 @@ class Annotator {
   Annotations finish() && {
     for (const LayerPattern& pattern : layer_patterns()) {
       if (!pattern.has_weights || pattern.is_special_case) continue;
-      for_each_layer(pattern, [&](Layer& layer) {
-        if (claim(layer)) list_as_float(std::move(layer), pattern.name, "no rule matches it");
+      for_each_layer(pattern, nullptr, [&](Layer& layer) {
+        const std::string failed = node_plans_.near_misses(layer.nodes[0]);
+        if (claim(layer))
+          list_as_float(std::move(layer), pattern.name, failed.empty() ? "no rule matches it" : failed);
       });
     }
+    result_.nodes = node_plans_.describe(graph_);
     list_other_constants();
     std::erase_if(result_.layers,
                   [](const Annotation& each) { return each.is_float() && each.layer.weights.empty(); });
@@ -96,10 +110,26 @@ class Annotator {
   }
 
  private:
-  void for_each_layer(const LayerPattern& pattern, FunctionRef<void(Layer&)> visit) {
+  std::optional<Layer> find_layer(const LayerPattern& pattern, const Rule* rule, const Surroundings& around,
+                                  const Node& node) const {
+    if (rule == nullptr) return pattern.find(around, node);
+    const bool has_float_activations = rule->activations.is_f32() && rule->outputs.is_f32();
+    const bool keeps_float = has_float_activations && rule->weights.is_f32();
+    if (is_cadence(rule->arithmetic) && !keeps_float)
+      return find_for_cadence(pattern, has_float_activations, around, node);
+    std::optional<Layer> layer = pattern.find(around, node);
+    // Some of Cadence's patterns take more than ours, and a rule must be able to keep all that from them.
+    return !layer && keeps_float && has_cadence_rules_ ? find_for_cadence(pattern, false, around, node)
+                                                       : layer;
+  }
+
+  // `rule` is null for the layers that no rule took.
+  void for_each_layer(const LayerPattern& pattern, const Rule* rule, FunctionRef<void(Layer&)> visit) {
     for (Editor& editor : editors_) {
       editor.for_each_node([&](const Node& node) {
-        std::optional<Layer> layer = pattern.find({editor, types_, calibrated_}, node);
+        std::optional<Layer> layer = find_layer(pattern, rule, {editor, types_, calibrated_}, node);
+        if (!layer && rule != nullptr && std::ranges::count(pattern.first_ops, node.op) > 0)
+          node_plans_.note_no_layer(node, pattern);
         if (!layer || layer->output.empty()) return;
         name_layer(editor, *layer);
         if (const auto role = roles_.find(layer->nodes[0]); role != roles_.end()) layer->role = role->second;
@@ -144,6 +174,9 @@ class Annotator {
     std::unordered_set<std::string> listed;
     for (const Annotation& each : result_.layers) {
       for (const Weight& weight : each.layer.weights) listed.insert(weight.edge.value);
+      if (each.has_calibrated_inputs()) {
+        for (const Edge& input : each.layer.inputs) listed.insert(input.value);
+      }
       if (each.layer.bias) listed.insert(each.layer.bias->edge.value);
     }
     for (Editor& editor : editors_) {
@@ -160,15 +193,18 @@ class Annotator {
     }
   }
 
+  const Graph& graph_;
   KnownTypes types_;
   Roles roles_;
   NameSource names_;
+  bool has_cadence_rules_;
   std::deque<Graph> graphs_;
   std::deque<Editor> editors_;
   std::unordered_map<std::string, std::size_t> positions_;
   Index model_weights_ = 0;
   std::unordered_set<std::string> claimed_;
   std::unordered_set<std::string> calibrated_;
+  NodePlans node_plans_;
   Annotations result_;
 };
 
@@ -200,7 +236,7 @@ std::vector<LayerPlan> Annotations::describe() const {
 }
 
 Annotations annotate(const Graph& graph, const Plan& plan, bool has_data) {
-  Annotator annotator(graph);
+  Annotator annotator(graph, plan);
   for (const Rule& rule : plan.rules) {
     if (has_data || !rule.only_with_data) annotator.apply_rule(rule);
   }

@@ -37,6 +37,7 @@ struct Annotations {
   /// In the graph's order: every layer that has weights or is quantized, and every other large float
   /// constant.
   std::vector<Annotation> layers;
+  std::vector<NodePlan> nodes;
   std::vector<std::string> warnings;
 
   std::vector<LayerPlan> describe() const;

@@ -10,22 +10,40 @@ namespace bitwright {
 /// QuantizeLinear.
 struct RoundingKey {
   std::string value;
-  DType element;
-  ScaleRule scale_rule;
+  Format format;
   ObserverKind observer;
 
   static RoundingKey of_input(const Annotation& annotation, const Edge& input);
   static RoundingKey of_output(const Annotation& annotation);
-  auto operator<=>(const RoundingKey&) const = default;
+
+  /// Whether the two would round alike if they were of one tensor.
+  bool has_settings_of(const RoundingKey& other) const { return settings() == other.settings(); }
+  bool operator==(const RoundingKey& other) const { return value == other.value && has_settings_of(other); }
+  std::partial_ordering operator<=>(const RoundingKey& other) const {
+    return value != other.value ? value <=> other.value : settings() <=> other.settings();
+  }
+
+ private:
+  std::tuple<DType, ScaleRule, ScaleType, ScaleFit, float, ObserverKind> settings() const {
+    return {format.element,   format.scale_rule, format.scale_type,
+            format.scale_fit, format.min_scale,  observer};
+  }
 };
 
-using Scalings = std::map<RoundingKey, Scaling>;
+struct Calibrated : Scaling {
+  Range seen;  ///< the tensor's extremes, before any clipping
+};
+
+using Scalings = std::map<RoundingKey, Calibrated>;
 
 class Calibrator {
  public:
   /// `annotations` and `pool` must outlive it.
   Calibrator(const Graph& graph, Annotations& annotations, ThreadPool& pool);
   ~Calibrator();
+
+  /// How the data must be cut into batches. The histogram observer takes each file in one piece.
+  Stacks stacks() const;
 
   /// Throws for a batch with NaN, or with infinity that is not a mask.
   void observe(const Batch& batch);

@@ -5,7 +5,11 @@
 #include <set>
 
 #include "base/dtype.h"
+#include "ops/cadence.h"
+#include "quantize/cadence_layers.h"
+#include "quantize/cadence_patterns.h"
 #include "quantize/calls.h"
+#include "quantize/signed_codes.h"
 
 namespace bitwright {
 namespace {
@@ -18,22 +22,40 @@ struct Job {
   const Annotation* annotation;
   std::vector<const QuantizedWeight*> weights;    // none if `Calls` has the layer
   const QuantizedWeight* rounded_bias = nullptr;  // if the bias has an 8-bit format
+  std::optional<CadenceLayer> cadence;            // for one of Cadence's integer operators
 };
+
+// Cadence's files are Q/DQ throughout, even where the activations are float.
+bool goes_to_calls(const Annotation& annotation) {
+  return !is_cadence(annotation.arithmetic) && Calls::takes(annotation);
+}
+
+Constant code_scalar(DType type, std::int32_t code) {
+  return dispatch(IntegerTypes{}, type,
+                  [&]<class Code>(Code) { return Constant::scalar(static_cast<Code>(code)); });
+}
+
+Constant first_element(const Constant& vector) {
+  const Tensor all = vector.load();
+  return Tensor::copy_of(all.dtype(), {}, {all.bytes(), byte_size(all.dtype(), 1)});
+}
 
 bool has_int32_bias(const Job& job) { return job.annotation->layer.bias && !job.annotation->bias; }
 
 // Decides each layer's codes before any graph is edited, since layers in different graphs may share them.
 class Jobs {
  public:
-  explicit Jobs(const Scalings& scalings) : scalings_(scalings) {}
+  Jobs(const Scalings& scalings, std::vector<std::string>& warnings)
+      : scalings_(scalings), warnings_(warnings) {}
 
   void add(Annotation& annotation) {
     Job job{&annotation};
-    if (Calls::takes(annotation)) {
+    if (goes_to_calls(annotation)) {
       calls_.add(annotation);
     } else if (annotation.weights.is_scaled() && !quantize_weights(job)) {
       annotation.keep_float("its weights or its bias hold NaN, infinity or a mask");
     }
+    if (is_cadence(annotation.arithmetic) && annotation.has_calibrated_inputs()) add_cadence(annotation, job);
     if (annotation.is_float()) return;
     if (annotation.has_calibrated_outputs()) rounded_outputs_.insert(RoundingKey::of_output(annotation));
     for (std::size_t i = 0; i < job.weights.size(); ++i) {
@@ -52,6 +74,7 @@ class Jobs {
     return scaling(RoundingKey::of_input(annotation, annotation.layer.inputs[0])).scale;
   }
   bool is_rounded_at_source(const RoundingKey& key) const { return rounded_outputs_.contains(key); }
+  bool is_rounded_for_cadence(const RoundingKey& key) const { return cadence_keys_.contains(key); }
 
   /// The codes as [row length, rows], or null if they are stored the other way for another layer's sake.
   const Constant* columns(const QuantizedWeight& weight) {
@@ -60,11 +83,23 @@ class Jobs {
   }
 
  private:
+  void add_cadence(Annotation& annotation, Job& job) {
+    const CadenceLayer& layer =
+        job.cadence.emplace(annotation, scalings_, job.weights.empty() ? nullptr : job.weights[0]);
+    if (!layer.fault.empty()) {
+      warnings_.push_back(text("layer \"{}\" stays float: {}", annotation.layer.name, layer.fault));
+      return annotation.keep_float(layer.fault);
+    }
+    for (const Edge& input : annotation.layer.inputs)
+      cadence_keys_.insert(RoundingKey::of_input(annotation, input));
+    cadence_keys_.insert(RoundingKey::of_output(annotation));
+  }
+
   bool quantize_weights(Job& job) {
     const Annotation& annotation = *job.annotation;
     const Layer& layer = annotation.layer;
     std::vector<double> least_scales;
-    if (has_int32_bias(job)) {
+    if (has_int32_bias(job) && !is_cadence(annotation.arithmetic)) {
       const Tensor bias = layer.bias->constant.load();
       for (const float term : bias.values<float>()) {
         least_scales.push_back(std::max(std::abs(term) / kLargestBiasCode, kLeastBiasScale) /
@@ -82,10 +117,12 @@ class Jobs {
   }
 
   const Scalings& scalings_;
+  std::vector<std::string>& warnings_;
   WeightStore store_;
   Calls calls_{store_};
   std::unordered_map<std::string, Job> by_first_node_;
   std::set<RoundingKey> rounded_outputs_;
+  std::set<RoundingKey> cadence_keys_;
   std::set<const QuantizedWeight*> read_as_rows_;
   std::map<const QuantizedWeight*, Constant> columns_;
 };
@@ -101,7 +138,7 @@ class Converter {
       for (const Edge& input : annotation.layer.inputs)
         round_input(input, RoundingKey::of_input(annotation, input));
     }
-    if (Calls::takes(annotation)) {
+    if (goes_to_calls(annotation)) {
       jobs_.calls().convert(editor_, annotation);
     } else if (annotation.weights.is_scaled()) {
       convert_weights(job);
@@ -114,16 +151,24 @@ class Converter {
     editor_.set_input(*editor_.producer(edge.node), edge.input, value);
   }
 
-  // Defines `result` as `source`, quantized and dequantized.
+  // Defines `result` as `source`, quantized and dequantized. A constant is stored as its codes.
   void add_rounding(const RoundingKey& key, const std::string& source, const std::string& result) {
     const Scaling scaling = jobs_.scaling(key);
-    const Constant zero = dispatch(IntegerTypes{}, key.element, [&]<class Code>(Code) {
-      return Constant::scalar(static_cast<Code>(scaling.zero_point));
-    });
     const std::string scale = editor_.add_constant(key.value + "_scale", Constant::scalar(scaling.scale));
-    const std::string zero_point = editor_.add_constant(key.value + "_zero_point", zero);
-    const std::string codes =
-        editor_.add(key.value + "_codes", "QuantizeLinear", {source, scale, zero_point});
+    const std::string zero_point =
+        editor_.add_constant(key.value + "_zero_point", code_scalar(key.format.element, scaling.zero_point));
+    std::string codes = key.value + "_codes";
+    if (const Constant* const constant = editor_.constant(source)) {
+      const auto make_codes = [format = key.format, values = *constant, scaling] {
+        return encode(format, values.load(), std::span(&scaling, 1));
+      };
+      codes = editor_.add_constant(codes, {{key.format.element, constant->shape()}, make_codes});
+    } else {
+      codes = editor_.fresh_name(codes);
+      Node quantize{"QuantizeLinear", {source, scale, zero_point}, {codes}};
+      if (jobs_.is_rounded_for_cadence(key)) add_cadence_mark(quantize);
+      editor_.add(std::move(quantize));
+    }
     editor_.add({"DequantizeLinear", {codes, scale, zero_point}, {result}});
   }
 
@@ -148,47 +193,61 @@ class Converter {
   }
 
   void convert_weights(const Job& job) {
-    const Layer& layer = job.annotation->layer;
-    if (job.rounded_bias != nullptr)
-      connect(layer.bias->edge, decode_weight(editor_, *layer.bias, *job.rounded_bias));
-    dequantize_weight(job);
+    const Annotation& annotation = *job.annotation;
+    const Layer& layer = annotation.layer;
+    if (job.rounded_bias != nullptr) dequantize_weight(*layer.bias, *job.rounded_bias, Grouping::tensor);
+    for (std::size_t i = 0; i < job.weights.size(); ++i)
+      dequantize_weight(layer.weights[i], *job.weights[i], annotation.weights.per);
+    if (has_int32_bias(job)) dequantize_bias(job);
   }
 
-  void dequantize_weight(const Job& job) {
-    const Weight& weight = job.annotation->layer.weights[0];
-    const QuantizedWeight& quantized = *job.weights[0];
-    const std::string& name = weight.edge.value;
+  // `parts` are the scales and any zero points: scalars, or vectors along `axis`.
+  void dequantize(const Edge& edge, const std::string& codes, const std::vector<Constant>& parts,
+                  Index axis) {
+    std::vector<std::string> inputs = {codes, editor_.add_constant(edge.value + "_scale", parts[0])};
+    if (parts.size() > 1) inputs.push_back(editor_.add_constant(edge.value + "_zero_point", parts[1]));
+    std::map<std::string, Attribute> attributes;
+    if (!parts[0].shape().empty()) attributes["axis"] = axis;
+    connect(edge, editor_.add(edge.value + "_decoded", "DequantizeLinear", inputs, attributes));
+  }
+
+  void dequantize_weight(const Weight& weight, const QuantizedWeight& quantized, Grouping per) {
     const Node& node = *editor_.producer(weight.edge.node);
     const bool has_columns = !node.is("Conv") && node.get<Index>("transB", 0) == 0;
     const Constant* const columns = weight.layout.outer > 1 ? jobs_.columns(quantized) : nullptr;
     std::string codes =
-        editor_.add_constant(name + "_codes", columns != nullptr ? *columns : quantized.codes);
+        editor_.add_constant(weight.edge.value + "_codes", columns != nullptr ? *columns : quantized.codes);
     if (weight.layout.outer > 1 && columns == nullptr) {
       codes = editor_.add(codes + "_transposed", "Transpose", {codes}, {{"perm", Shape{1, 0}}});
     }
-    const std::string scales = editor_.add_constant(name + "_scale", quantized.scales);
-    const std::string zero_points = editor_.add_constant(name + "_zero_point", quantized.zero_points);
-    connect(weight.edge, editor_.add(name + "_decoded", "DequantizeLinear", {codes, scales, zero_points},
-                                     {{"axis", Index{has_columns ? 1 : 0}}}));
-    if (has_int32_bias(job)) dequantize_bias(*job.annotation, quantized.scales.load());
+    std::vector<Constant> parts = {quantized.scales, quantized.zero_points};
+    if (per == Grouping::tensor) std::ranges::transform(parts, parts.begin(), first_element);
+    dequantize(weight.edge, codes, parts, has_columns ? 1 : 0);
   }
 
   // Its scale is the product of the input's and the weight's, so that it adds to the integer sums.
-  void dequantize_bias(const Annotation& annotation, const Tensor& weight_scales) {
-    const Weight& bias = *annotation.layer.bias;
-    const Tensor terms = bias.constant.load();
+  void dequantize_bias(const Job& job) {
+    const Weight& bias = *job.annotation->layer.bias;
+    const Tensor weight_scales = job.weights[0]->scales.load();
     std::vector<float> scales;
-    std::vector<std::int32_t> codes;
-    for (Index i = 0; i < terms.size(); ++i) {
-      scales.push_back(jobs_.input_scale(annotation) * weight_scales.values<float>()[i]);
-      codes.push_back(static_cast<std::int32_t>(
-          std::nearbyint(static_cast<double>(terms.values<float>()[i]) / scales.back())));
-    }
-    const std::string& name = bias.edge.value;
-    const std::vector<std::string> inputs = {
-        editor_.add_constant(name + "_codes", Tensor::from({terms.size()}, codes)),
-        editor_.add_constant(name + "_scale", Tensor::from({terms.size()}, scales))};
-    connect(bias.edge, editor_.add(name + "_decoded", "DequantizeLinear", inputs, {{"axis", Index{0}}}));
+    for (const float scale : weight_scales.values<float>())
+      scales.push_back(jobs_.input_scale(*job.annotation) * scale);
+    const Shape shape = {std::ssize(scales)};
+    const std::vector<std::int32_t> codes = job.cadence ? job.cadence->bias : bias_codes(bias, scales);
+    std::vector<Constant> parts = {Tensor::from(shape, scales)};
+    if (job.annotation->weights.per == Grouping::tensor)
+      parts = {Constant::scalar(scales[0]), Constant::scalar<std::int32_t>(0)};
+    dequantize(bias.edge, editor_.add_constant(bias.edge.value + "_codes", Tensor::from(shape, codes)), parts,
+               0);
+  }
+
+  static std::vector<std::int32_t> bias_codes(const Weight& bias, const std::vector<float>& scales) {
+    const Tensor terms = bias.constant.load();
+    std::vector<std::int32_t> codes(scales.size());
+    std::ranges::transform(terms.values<float>(), scales, codes.begin(), [](double term, double scale) {
+      return static_cast<std::int32_t>(std::nearbyint(term / scale));
+    });
+    return codes;
   }
 
   Editor& editor_;
@@ -196,21 +255,36 @@ class Converter {
   std::map<RoundingKey, std::string> rounded_inputs_;
 };
 
+void mark_cadence_layers(Graph& graph, const Jobs& jobs, CadenceWarnings& warnings) {
+  for (Node& node : graph.nodes) {
+    edit_subgraphs(node, [&](Graph& subgraph) { mark_cadence_layers(subgraph, jobs, warnings); });
+    const Job* const job = jobs.find(node);
+    if (job == nullptr || !job->cadence) continue;
+    warnings.check(*job->annotation, node, *job->cadence);
+    mark_cadence_layer(node, *job->cadence);
+  }
+}
+
 }  // namespace
 
 void convert(Graph& graph, Annotations& annotations, const Scalings& scalings, const Progress& progress) {
-  Jobs jobs(scalings);
+  Jobs jobs(scalings, annotations.warnings);
   Index done = 0;
   for (Annotation& annotation : annotations.layers) {
     with_context(text("layer \"{}\"", annotation.layer.name), [&] { jobs.add(annotation); });
     if (progress) progress("quantizing", ++done, std::ssize(annotations.layers));
   }
+  CadenceWarnings warnings;
+  mark_cadence_layers(graph, jobs, warnings);
+  std::ranges::copy(warnings.list(), std::back_inserter(annotations.warnings));
   edit_graphs(graph, [&](Editor& editor) {
     Converter converter(editor, jobs);
     editor.for_each_node([&](const Node& node) {
       if (const Job* const job = jobs.find(node)) converter.convert(*job);
     });
   });
+  const auto is_signed = [](const auto& entry) { return entry.first.format.element == DType::i8; };
+  if (std::ranges::any_of(scalings, is_signed)) guard_signed_codes(graph);
 }
 
 }  // namespace bitwright

@@ -59,13 +59,13 @@ void name_layer(const Editor& editor, Layer& layer) {
   const std::string weight = layer.weights.empty() ? "" : layer.weights[0].edge.value;
   const std::string source_weight = metadata(first, kSourceWeightKey);
   const std::string bias = layer.bias ? layer.bias->edge.value : "";
-  // The best evidence comes first. A weight with several readers is named after only one of them.
+  // The best evidence comes first. A weight or a bias with several readers is named after only one of them.
   const bool owns_weight = editor.sole_reader(weight) != nullptr;
   std::vector<std::string>& names = layer.aliases;
   names = {path_from_metadata(first),
            owns_weight ? owner_of(weight, ".weight") : "",
            path_from_scope(first),
-           owner_of(bias, ".bias"),
+           editor.sole_reader(bias) != nullptr ? owner_of(bias, ".bias") : "",
            owns_weight ? owner_of(source_weight, ".weight") : "",
            first.name,
            layer.output,

@@ -133,17 +133,25 @@ std::optional<Layer> find_conv(const Surroundings& around, const Node& node) {
   return layer;
 }
 
-std::optional<Layer> find_conv1d(const Surroundings& around, const Node& node) {
+using LayerFinder = decltype(LayerPattern::find);
+
+template <std::size_t kSpatialAxes>
+std::optional<Layer> find_conv_over(const Surroundings& around, const Node& node) {
   std::optional<Layer> layer = find_conv(around, node);
-  return layer && layer->weights[0].constant.shape().size() == 3 ? layer : std::nullopt;
+  return layer && layer->weights[0].constant.shape().size() == kSpatialAxes + 2 ? layer : std::nullopt;
 }
 
-std::optional<Layer> find_conv_relu(const Surroundings& around, const Node& node) {
-  std::optional<Layer> layer = find_conv(around, node);
-  const Node* const relu = layer ? around.editor.sole_reader(layer->output, "Relu") : nullptr;
-  if (relu == nullptr) return std::nullopt;
-  layer->nodes.push_back(node_id(*relu));
-  layer->output = node_id(*relu);
+template <LayerFinder kFindFirst>
+std::optional<Layer> find_with_relu(const Surroundings& around, const Node& node) {
+  std::optional<Layer> layer = kFindFirst(around, node);
+  if (!layer) return std::nullopt;
+  const std::vector<const Node*>& readers = around.editor.readers(layer->output);
+  const auto relu = std::ranges::find_if(readers, [](const Node* reader) { return reader->is("Relu"); });
+  if (relu == readers.end()) return std::nullopt;
+  if (around.editor.sole_reader(layer->output) == nullptr)
+    layer->obstacle = "the convolution's result has another user besides the Relu";
+  layer->nodes.push_back(node_id(**relu));
+  layer->output = node_id(**relu);
   return layer;
 }
 
@@ -199,17 +207,26 @@ std::optional<Layer> find_rnn(const Surroundings& around, const Node& node) {
   return find_recurrent(around.editor, node, "RNN");
 }
 
-// An operator whose inputs are all float activations.
+// An operator whose inputs are all float activations, and none a constant.
 std::optional<Layer> find_plain(const Surroundings& around, const Node& node, std::string_view op) {
-  if (!node.is(op)) return std::nullopt;
-  Layer layer = layer_of(node);
-  for (std::size_t i = 0; i < node.inputs.size(); ++i) {
-    const auto type = around.types.find(node.inputs[i]);
-    if (type != around.types.end() && type->second.dtype != DType::f32) return std::nullopt;
-    if (around.editor.constant(node.inputs[i]) != nullptr) return std::nullopt;
-    layer.inputs.push_back(edge(node, i));
-  }
-  return layer;
+  const auto is_constant = [&](const std::string& input) { return around.editor.constant(input) != nullptr; };
+  if (!node.is(op) || std::ranges::any_of(node.inputs, is_constant)) return std::nullopt;
+  return layer_on_activations(around, node, node.inputs.size());
+}
+
+std::optional<Layer> find_relu(const Surroundings& around, const Node& node) {
+  return find_plain(around, node, "Relu");
+}
+std::optional<Layer> find_softmax(const Surroundings& around, const Node& node) {
+  return find_plain(around, node, "Softmax");
+}
+
+// A normalization's scale and bias stay float.
+std::optional<Layer> find_layer_norm(const Surroundings& around, const Node& node) {
+  return node.is("LayerNormalization") ? layer_on_activations(around, node, 1) : std::nullopt;
+}
+std::optional<Layer> find_rms_norm(const Surroundings& around, const Node& node) {
+  return node.is("RMSNormalization") ? layer_on_activations(around, node, 1) : std::nullopt;
 }
 
 std::optional<Layer> find_matmul(const Surroundings& around, const Node& node) {
@@ -261,24 +278,74 @@ Index Layer::weight_count() const {
   return count;
 }
 
+std::optional<Layer> layer_on_activations(const Surroundings& around, const Node& node, std::size_t count) {
+  Layer layer = layer_of(node);
+  for (std::size_t i = 0; i < count; ++i) {
+    const auto type = around.types.find(node.inputs[i]);
+    if (type != around.types.end() && type->second.dtype != DType::f32) return std::nullopt;
+    layer.inputs.push_back(edge(node, i));
+  }
+  return layer;
+}
+
+bool is_bias_add(const Surroundings& around, const Node& node) {
+  return node.is("Add") && std::ranges::any_of(node.inputs, [&](const std::string& input) {
+           const Node* const product = around.editor.producer(input, "MatMul");
+           const std::optional<Layer> layer =
+               product != nullptr ? find_linear(around, *product) : std::nullopt;
+           return layer && layer->output == node_id(node);
+         });
+}
+
 const std::vector<LayerPattern>& layer_patterns() {
+  // clang-format off
   static const std::vector<LayerPattern> patterns = {
-      // name, finder, weights, activations, run-time scales, special case
-      {"linear", find_linear, true, true, true},
-      {"conv", find_conv, true, true, true},
-      {"conv1d", find_conv1d, true, true, true, true},
-      {"conv_relu", find_conv_relu, true, true, true, true},
-      {"conv_transpose", find_conv_transpose, true, true},
-      {"embedding", find_embedding, true},
-      {"gru", find_gru, true, true},
-      {"lstm", find_lstm, true, true},
-      {"rnn", find_rnn, true, true},
-      {"attention", find_attention, false, true, true, true},
-      {"matmul", find_matmul, false, true},
-      {"add", find_add, false, true},
-      {"residual_add", find_residual_add, false, true, false, true},
-      {"concat", find_concat, false, true},
+      // name, finder, weights, activations, run-time scales, special case,
+      //     first operators, what they need
+      {"linear", find_linear, true, true, true, false,
+          {"Gemm", "MatMul", "Einsum"}, "a constant float operand"},
+      {"conv", find_conv, true, true, true, false,
+          {"Conv"}, "constant weights"},
+      {"conv1d", find_conv_over<1>, true, true, true, true,
+          {"Conv"}, "constant weights and one spatial axis"},
+      {"conv2d", find_conv_over<2>, true, true, true, true,
+          {"Conv"}, "constant weights and two spatial axes"},
+      {"conv_relu", find_with_relu<find_conv>, true, true, true, true,
+          {"Conv"}, "constant weights and a Relu after it"},
+      {"conv1d_relu", find_with_relu<find_conv_over<1>>, true, true, true, true,
+          {"Conv"}, "constant weights, one spatial axis and a Relu after it"},
+      {"conv2d_relu", find_with_relu<find_conv_over<2>>, true, true, true, true,
+          {"Conv"}, "constant weights, two spatial axes and a Relu after it"},
+      {"conv_transpose", find_conv_transpose, true, true, false, false,
+          {"ConvTranspose"}, "constant weights"},
+      {"embedding", find_embedding, true, false, false, false,
+          {"Gather", "GatherND", "Slice"}, "a constant float table"},
+      {"gru", find_gru, true, true, false, false,
+          {"GRU"}, "constant weights"},
+      {"lstm", find_lstm, true, true, false, false,
+          {"LSTM"}, "constant weights"},
+      {"rnn", find_rnn, true, true, false, false,
+          {"RNN"}, "constant weights"},
+      {"attention", find_attention, false, true, true, true,
+          {"Softmax"}, "a product before it and one after it, as in an attention"},
+      {"matmul", find_matmul, false, true, false, false,
+          {"MatMul"}, "float32 operands that are not a linear layer's"},
+      {"add", find_add, false, true, false, false,
+          {"Add"}, "two float32 activations, neither a bias nor a mask"},
+      {"residual_add", find_residual_add, false, true, false, true,
+          {"Add"}, "a calibrated convolution's result and another rounded tensor"},
+      {"concat", find_concat, false, true, false, false,
+          {"Concat"}, "float32 activations"},
+      {"relu", find_relu, false, true, false, false,
+          {"Relu"}, "a float32 input"},
+      {"layer_norm", find_layer_norm, false, true, false, false,
+          {"LayerNormalization"}, "a float32 input"},
+      {"softmax", find_softmax, false, true, false, false,
+          {"Softmax"}, "a float32 input"},
+      {"rms_norm", find_rms_norm, false, false, false, false,
+          {"RMSNormalization"}, "a float32 input"},
   };
+  // clang-format on
   return patterns;
 }
 

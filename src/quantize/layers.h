@@ -41,6 +41,10 @@ struct Layer {
   std::optional<AttentionMatch> attention;  ///< if it is one; without the pointers to its nodes
   Kernel kernel = Kernel::none;
   bool shares_scaling = false;  ///< its inputs and its result, so that codes can be copied
+  /// Of a product of activations: how many terms each sum has, if that is fixed.
+  std::optional<Index> sum_length;
+  /// The condition of its pattern that it fails, if it is only a near miss. No rule claims such a layer.
+  std::string obstacle;
 
   Index weight_count() const;
 };
@@ -60,10 +64,19 @@ struct LayerPattern {
   bool has_weights = false;
   bool has_activations = false;
   bool has_run_time_scales = false;
-  bool is_special_case = false;  ///< of other patterns, so a rule gets it only by naming it
+  bool is_special_case = false;                  ///< of other patterns, so a rule gets it only by naming it
+  std::vector<std::string_view> first_ops = {};  ///< what its first node can be
+  std::string_view needs = {};                   ///< what such a node lacks, if `find` gives nothing for it
 };
 
 const std::vector<LayerPattern>& layer_patterns();
+
+/// The node as a layer whose first `count` inputs are all activations, even constant ones. Nothing if one is
+/// known not to be float32.
+std::optional<Layer> layer_on_activations(const Surroundings& around, const Node& node, std::size_t count);
+
+/// Whether the node is the Add that gives a `linear` layer its bias.
+bool is_bias_add(const Surroundings& around, const Node& node);
 
 /// Fills in `name` and `aliases`.
 void name_layer(const Editor& editor, Layer& layer);

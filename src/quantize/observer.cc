@@ -170,7 +170,7 @@ Range Observer::extremes() const {
 }
 
 Range Observer::range(const ObserverKind& kind, const Format& format) const {
-  if (kind.method == ObserverKind::Method::minmax || octaves_.empty()) return extremes();
+  if (!kind.needs_counts() || octaves_.empty()) return extremes();
   const Distribution distribution(*this);
   if (kind.method == ObserverKind::Method::mse) return distribution.least_error(format);
   // In a tensor that is nearly all zeros, the few other values are the signal.

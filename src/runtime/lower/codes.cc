@@ -1,14 +1,109 @@
 // Rewrites of QuantizeLinear and DequantizeLinear that leave every value as it was.
+#include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <ranges>
 
 #include "graph/pattern.h"
-#include "runtime/lower/passes.h"
+#include "ops/registry.h"
+#include "runtime/lower/codes.h"
 #include "runtime/program.h"
 
 namespace bitwright {
 namespace {
 
-// The reciprocal must be finite, since the kernels multiply by it.
+// The node's zero point as a new uint8 constant.
+std::string unsigned_zero_point(Editor& editor, const Node& node, DType codes) {
+  const std::byte stored =
+      node.has_input(2) ? *editor.constant(node.inputs[2])->load().bytes() : std::byte{0};
+  const auto value = std::to_integer<std::uint8_t>(codes == DType::i8 ? stored ^ std::byte{0x80} : stored);
+  return editor.add_constant("zero_point", Constant::scalar(value));
+}
+
+bool is_max_pool(const Node& node) { return node.domain == kRuntimeDomain && node.op == "MaxPool"; }
+
+// Quantizing is monotone, so it commutes with these.
+bool only_selects(const Node& node) { return node.is("Concat") || is_max_pool(node); }
+
+// A QuantizeLinear like `model`, which may ask for an arithmetic, on other operands.
+const Node& add_quantizing(Editor& editor, const Node& model, const std::string& hint,
+                           std::vector<std::string> inputs) {
+  return editor.add({.op = model.op,
+                     .inputs = std::move(inputs),
+                     .outputs = {editor.fresh_name(hint)},
+                     .metadata = model.metadata});
+}
+
+// Dequantizing is monotone too, so a pool can choose among the codes.
+void pool_codes(Editor& editor, const Node& pool) {
+  const Node* const dequantize = editor.producer(pool.inputs[0], "DequantizeLinear");
+  if (dequantize == nullptr || !unsigned_scaling(editor, *dequantize)) return;
+  Node on_codes = pool;
+  on_codes.inputs = {dequantize->inputs[0]};
+  on_codes.outputs = {editor.fresh_name(pool.outputs[0] + "_codes")};
+  const std::string pooled = editor.add(std::move(on_codes)).outputs[0];
+  editor.replace(pool,
+                 {dequantize->op, {pooled, dequantize->inputs[1], dequantize->inputs[2]}, pool.outputs});
+}
+
+void hoist(Editor& editor, const Node& quantize, std::vector<const Node*>& pending) {
+  const Node* const source = editor.producer(quantize.inputs[0]);
+  const std::optional<Scaling> scaling = unsigned_scaling(editor, quantize);
+  if (source == nullptr || !scaling) return;
+  if (source->is("DequantizeLinear") && unsigned_scaling(editor, *source) == scaling) {
+    return editor.bypass(quantize, source->inputs[0]);
+  }
+  if (!only_selects(*source) || editor.sole_reader(quantize.inputs[0]) == nullptr) return;
+  Node moved = *source;
+  for (std::string& input : moved.inputs) {
+    pending.push_back(
+        &add_quantizing(editor, quantize, input + "_codes", {input, quantize.inputs[1], quantize.inputs[2]}));
+    input = pending.back()->outputs[0];
+  }
+  moved.outputs = quantize.outputs;
+  editor.replace(quantize, std::move(moved));
+}
+
+// Whether the node maps each value on its own, with no operand that varies.
+bool maps_each_value(const Editor& editor, const Node& node) {
+  if (node.is("QuantizeLinear") || node.is("DequantizeLinear"))
+    return unsigned_scaling(editor, node).has_value();
+  return node.is("Relu");
+}
+
+// The nodes, first to last, that lead from uint8 codes to this QuantizeLinear's, one value at a time. It goes
+// on through earlier codes that nothing else needs.
+std::vector<const Node*> chain_from_codes(const Editor& editor, const Node& quantize) {
+  std::vector<const Node*> chain;
+  std::size_t complete = 0;
+  for (const Node* node = &quantize; node != nullptr && maps_each_value(editor, *node);
+       node = editor.producer(node->inputs[0])) {
+    chain.push_back(node);
+    if (!node->is("DequantizeLinear")) continue;
+    complete = chain.size();
+    if (editor.sole_reader(node->inputs[0]) == nullptr || editor.sole_reader(node->outputs[0]) == nullptr)
+      break;
+  }
+  return {chain.rend() - static_cast<Index>(complete), chain.rend()};
+}
+
+// What the chain's own operators make of each code.
+Tensor table_of(const Editor& editor, const std::vector<const Node*>& chain) {
+  Tensor values(DType::u8, {256});
+  std::iota(values.values<std::uint8_t>().begin(), values.values<std::uint8_t>().end(), 0);
+  for (const Node* node : chain) {
+    std::vector<Tensor> operands = {values};
+    for (std::size_t i = 1; i < node->inputs.size(); ++i)
+      operands.push_back(editor.constant(node->inputs[i])->load());
+    std::vector<const Tensor*> pointers;
+    for (const Tensor& operand : operands) pointers.push_back(&operand);
+    values = evaluate(*make_op(*find_standard_op(*node), *node), pointers).at(0);
+  }
+  return values;
+}
+
+}  // namespace
+
 std::optional<float> scale_of(const Editor& editor, const Node& node) {
   const std::optional<double> scale = number_in(editor, node.inputs[1]);
   if (!scale || editor.constant(node.inputs[1])->dtype() != DType::f32) return std::nullopt;
@@ -28,43 +123,45 @@ DType code_type(const Editor& editor, const Node& node, const KnownTypes& types)
   return found != types.end() ? found->second.dtype : DType::undefined;
 }
 
-// The node's zero point as a new uint8 constant.
-std::string unsigned_zero_point(Editor& editor, const Node& node, DType codes) {
-  const std::byte stored =
-      node.has_input(2) ? *editor.constant(node.inputs[2])->load().bytes() : std::byte{0};
-  const auto value = std::to_integer<std::uint8_t>(codes == DType::i8 ? stored ^ std::byte{0x80} : stored);
-  return editor.add_constant("zero_point", Constant::scalar(value));
+bool is_scale_of_sums(float scale, float input_scale, float weight_scale) {
+  return std::abs(scale - input_scale * weight_scale) <= scale * 0x1p-22F;
 }
-
-// Quantizing is monotone, so it commutes with these.
-bool only_selects(const Node& node) {
-  return node.is("Concat") || (node.domain == kRuntimeDomain && node.op == "MaxPool");
-}
-
-void hoist(Editor& editor, const Node& quantize, std::vector<const Node*>& pending) {
-  const Node* const source = editor.producer(quantize.inputs[0]);
-  const std::optional<Scaling> scaling = unsigned_scaling(editor, quantize);
-  if (source == nullptr || !scaling) return;
-  if (source->is("DequantizeLinear") && unsigned_scaling(editor, *source) == scaling) {
-    return editor.bypass(quantize, source->inputs[0]);
-  }
-  if (!only_selects(*source) || editor.sole_reader(quantize.inputs[0]) == nullptr) return;
-  Node moved = *source;
-  for (std::string& input : moved.inputs) {
-    input = editor.add(input + "_codes", "QuantizeLinear", {input, quantize.inputs[1], quantize.inputs[2]});
-    pending.push_back(editor.producer(input));
-  }
-  moved.outputs = quantize.outputs;
-  editor.replace(quantize, std::move(moved));
-}
-
-}  // namespace
 
 std::optional<Scaling> unsigned_scaling(const Editor& editor, const Node& node) {
   if (!(node.is("QuantizeLinear") || node.is("DequantizeLinear")) || !node.has_input(2)) return std::nullopt;
   const std::optional<float> scale = scale_of(editor, node);
   if (!scale || code_type(editor, node, {}) != DType::u8) return std::nullopt;
   return Scaling{*scale, editor.constant(node.inputs[2])->load().values<std::uint8_t>()[0]};
+}
+
+std::optional<Scaling> word_scaling(const Editor& editor, const Node& node) {
+  const std::optional<float> scale = scale_of(editor, node);
+  if (!scale || code_type(editor, node, {}) != DType::i16) return std::nullopt;
+  return Scaling{*scale, editor.constant(node.inputs[2])->load().values<std::int16_t>()[0]};
+}
+
+std::optional<Constant> integer_bias(const Editor& editor, const std::string& value, const LayerSpec& spec) {
+  const Node* const node = editor.producer(value, "DequantizeLinear");
+  const std::optional<Constant>& weight_scales = spec.weights.scales;
+  if (node == nullptr || spec.input_mode != LayerInputMode::fixed || !weight_scales ||
+      weight_scales->size() != 1)
+    return std::nullopt;
+  const std::optional<Constant> codes = constant_input(editor, *node, 0);
+  const std::optional<float> scale = scale_of(editor, *node);
+  if (!codes || codes->dtype() != DType::i32 || codes->shape() != Shape{spec.shape().outputs} || !scale ||
+      !is_scale_of_sums(*scale, spec.input_scaling.scale, weight_scales->load().values<float>()[0])) {
+    return std::nullopt;
+  }
+  if (node->has_input(2) && (code_type(editor, *node, {}) != DType::i32 ||
+                             editor.constant(node->inputs[2])->load().values<std::int32_t>()[0] != 0)) {
+    return std::nullopt;
+  }
+  // Products of bytes are summed in int32, and those of words in something wider.
+  const Index room = INT32_MAX - std::min(spec.shape().depth(), kSafeDepth) * 255 * 255;
+  const Tensor terms = codes->load();
+  const bool fits =
+      std::ranges::all_of(terms.values<std::int32_t>(), [&](Index term) { return std::abs(term) <= room; });
+  return fits || spec.left_type() == LeftType::words ? codes : std::nullopt;
 }
 
 std::string shift_to_unsigned(Editor& editor, const std::string& codes) {
@@ -82,9 +179,10 @@ void use_unsigned_codes(Editor& editor, const KnownTypes& types) {
         code_type(editor, *quantize, types) != DType::i8) {
       return shift_to_unsigned(editor, codes);
     }
-    return editor.add(
-        codes + "_unsigned", "QuantizeLinear",
-        {quantize->inputs[0], quantize->inputs[1], unsigned_zero_point(editor, *quantize, DType::i8)});
+    const std::string zero_point = unsigned_zero_point(editor, *quantize, DType::i8);
+    return add_quantizing(editor, *quantize, codes + "_unsigned",
+                          {quantize->inputs[0], quantize->inputs[1], zero_point})
+        .outputs[0];
   };
   editor.for_each_node([&](const Node& node) {
     if (!(node.is("QuantizeLinear") || node.is("DequantizeLinear")) || !scale_of(editor, node)) return;
@@ -102,12 +200,34 @@ void use_unsigned_codes(Editor& editor, const KnownTypes& types) {
 
 void hoist_quantizing(Editor& editor) {
   editor.for_each_node([&](const Node& node) {
+    if (is_max_pool(node)) return pool_codes(editor, node);
     for (std::vector<const Node*> pending = {&node}; !pending.empty();) {
       const Node& next = *pending.back();
       pending.pop_back();
       if (next.is("QuantizeLinear")) hoist(editor, next, pending);
     }
   });
+}
+
+void make_code_tables(Editor& editor) {
+  std::vector<std::string> results;
+  editor.for_each_node([&](const Node& node) {
+    if (node.is("QuantizeLinear")) results.push_back(node.outputs[0]);
+  });
+  // From the last, so that a chain is found whole.
+  for (const std::string& result : std::views::reverse(results)) {
+    const Node* const quantize = editor.producer(result);
+    const std::vector<const Node*> chain =
+        quantize != nullptr ? chain_from_codes(editor, *quantize) : std::vector<const Node*>();
+    if (chain.empty()) continue;
+    const std::string table = editor.add_constant(result + "_table", table_of(editor, chain));
+    const auto named = std::ranges::find_if(chain, [](const Node* node) { return node->is("Relu"); });
+    editor.replace(*quantize, {.op = "CodeTable",
+                               .inputs = {chain[0]->inputs[0], table},
+                               .outputs = {result},
+                               .name = named != chain.end() ? (*named)->name : "",
+                               .domain = std::string(kRuntimeDomain)});
+  }
 }
 
 }  // namespace bitwright
