@@ -9,6 +9,7 @@
 #include "quantize/calls_checks.h"
 #include "quantize/card_report.h"
 #include "quantize/cadence_patterns.h"
+#include "quantize/card_report.h"
 #include "quantize/node_plans.h"
 #include "rewrite/roles.h"
 

@@ -102,7 +102,7 @@ def test_each_pattern_matches(tmp_path, case):
 
 NEAR_MISSES = {
     "addmm of activations": ("default", "constant float operand", operator("Gemm", [2, 8], [8, 8], B)),
-    "addmm with a variable bias": ("default", "constant vector", operator("Gemm", [2, 8], W, [8])),
+    "addmm with a constant on the left": ("default", "on the right", operator("Gemm", W, [8, 8], B)),
     "linear with a constant on the left": ("a16-linear", "on the right", operator("MatMul", W, [8, 3])),
     "linear as an einsum": ("default", "Einsum", operator("Einsum", [2, 8], W, equation="ij,jk->ik")),
     "matmul by a matrix": ("a16-matmul", "not a linear layer's", operator("MatMul", [2, 8], W)),
@@ -439,7 +439,11 @@ def test_a_bias_just_inside_int32_does_not_wrap_our_sums(tmp_path, plan):
             operator("MatMul", [2, 2048], normal(2048, 4) / 8 + 1),
             "could overflow its int32 sums",
         ),
-        ("a16-matmul", operator("MatMul", [2, 512], [512, 2]), "overflows its int32 sums on the calibration"),
+        (
+            "a16-matmul",
+            operator("MatMul", [8, 4096], [4096, 8]),
+            "overflows its int32 sums on the calibration",
+        ),
         ("a16-conv", conv1d(inputs=256), "loses bits of its float32 sums on the calibration"),
         ("default", conv1d(inputs=2048), "could lose bits of its float32 sums"),
         (
