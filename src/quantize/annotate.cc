@@ -6,9 +6,8 @@
 #include <set>
 
 #include "base/dtype.h"
-#include "quantize/calls_checks.h"
-#include "quantize/card_report.h"
 #include "quantize/cadence_patterns.h"
+#include "quantize/calls_checks.h"
 #include "quantize/card_report.h"
 #include "quantize/node_plans.h"
 #include "rewrite/roles.h"
