@@ -47,6 +47,23 @@ void print_layers(const std::string& plan, const std::vector<LayerPlan>& layers)
   table.print();
 }
 
+// Nodes that no rule claims, and that are alike in operator and reason, share a line after the first few.
+void print_nodes(const std::vector<NodePlan>& nodes) {
+  constexpr int kMostAlike = 3;
+  fmt::print("\nNodes:\n");
+  Table table("lllll");
+  std::map<std::pair<std::string, std::string>, int> alike;
+  for (const NodePlan& node : nodes) {
+    if (node.rule.empty() && ++alike[{node.op, node.reason}] > kMostAlike) continue;
+    table.add({node.name, node.op, node.pattern, node.rule.empty() ? "none" : node.rule, node.reason});
+  }
+  for (const auto& [kind, count] : alike) {
+    if (count > kMostAlike)
+      table.add({fmt::format("{} more", count - kMostAlike), kind.first, "", "none", kind.second});
+  }
+  table.print();
+}
+
 void print_summary(const ModelSummary& summary, const Arguments& arguments) {
   fmt::print("{}: {}, {}, opset {}{}\n", arguments.model, bytes_text(summary.file_bytes),
              counted(summary.weight_count, "weight"), summary.opset,
@@ -57,6 +74,8 @@ void print_summary(const ModelSummary& summary, const Arguments& arguments) {
   if (!summary.roles.empty()) print_roles(summary.roles);
   if (!summary.saved_plan.empty()) fmt::print("\nWritten with this plan:\n\n{}\n", summary.saved_plan);
   if (!summary.layers.empty()) print_layers(arguments.plan, summary.layers);
+  if (!summary.nodes.empty()) print_nodes(summary.nodes);
+  if (!summary.kept_whole.empty()) fmt::print("\nKept whole: {}\n", fmt::join(summary.kept_whole, ", "));
   if (summary.tenstorrent) print_card_layers(*summary.tenstorrent);
   if (summary.tenstorrent) print_card_summary(*summary.tenstorrent);
   if (!summary.unsupported.empty()) fmt::print("\nNot supported:\n");
@@ -80,6 +99,8 @@ void inspect_command(const Arguments& arguments) {
                 {"saved_plan", summary.saved_plan},
                 {"roles", summary.roles},
                 {"layers", summary.layers},
+                {"nodes", summary.nodes},
+                {"kept_whole", summary.kept_whole},
                 {"tenstorrent", card_json(summary.tenstorrent)},
                 {"warnings", summary.warnings}})
       .print();

@@ -66,6 +66,13 @@ Json::Json(const LayerRole& layer)
   if (layer.fused) (*value_)["fused"] = *layer.fused;
 }
 
+Json::Json(const NodePlan& node)
+    : Json(object({{"name", node.name},
+                   {"op", node.op},
+                   {"pattern", node.pattern},
+                   {"rule", node.rule},
+                   {"reason", node.reason}})) {}
+
 Json::Json(const Dimension& axis)
     : Json(axis.size || axis.name.empty() ? Json(axis.size) : Json(axis.name)) {}
 

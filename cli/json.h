@@ -28,6 +28,7 @@ class Json {
   Json(const Accuracy& accuracy);
   Json(const LayerPlan& layer);
   Json(const LayerRole& layer);
+  Json(const NodePlan& node);
   Json(const Dimension& axis);
   Json(const ValueInfo& value);
   Json(const TensorMap& arrays);  ///< their names, types and shapes

@@ -20,6 +20,15 @@ struct LayerRole {
   std::string reason;         ///< why it does not
 };
 
+/// What a plan does with one node of the simplified graph.
+struct NodePlan {
+  std::string name;
+  std::string op;
+  std::string pattern;  ///< of the rule that claims it; empty if none does
+  std::string rule;     ///< as in LayerPlan
+  std::string reason;   ///< the conditions that failed, of the patterns that did not take it
+};
+
 struct ModelSummary {
   std::string producer;
   std::int64_t opset = 0;
@@ -32,6 +41,8 @@ struct ModelSummary {
   std::string saved_plan;                         ///< the TOML of the plan that wrote the file, if one did
   std::vector<LayerRole> roles;
   std::vector<LayerPlan> layers;                 ///< what the plan given to `inspect` would do
+  std::vector<NodePlan> nodes;                   ///< the same, for every node
+  std::vector<std::string> kept_whole;           ///< the operators that the plan keeps from decomposition
   std::optional<TenstorrentReport> tenstorrent;  ///< if that plan uses their arithmetic
   std::vector<std::string> warnings;
 };

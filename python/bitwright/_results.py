@@ -42,6 +42,19 @@ class LayerPlan:
 
 
 @dataclass(frozen=True)
+class NodePlan:
+    """What a plan does with one node of the simplified graph."""
+
+    name: str
+    op: str
+    pattern: str
+    rule: str
+    """As in LayerPlan."""
+    reason: str
+    """The conditions that failed, of the patterns that did not take it."""
+
+
+@dataclass(frozen=True)
 class TtnnSettings:
     """One layer's settings, in ttnn's own terms. docs/tenstorrent.md describes the fields."""
 
@@ -148,6 +161,10 @@ class ModelSummary:
     roles: list[LayerRole]
     layers: list[LayerPlan]
     """What the plan given to `inspect` would do."""
+    nodes: list[NodePlan]
+    """The same, for every node."""
+    kept_whole: list[str]
+    """The operators that the plan keeps from decomposition."""
     tenstorrent: TenstorrentReport | None
     warnings: list[str]
 
@@ -172,6 +189,7 @@ Record = TypeVar(
     Accuracy,
     LayerPlan,
     LayerRole,
+    NodePlan,
     Report,
     Comparison,
     ModelSummary,
@@ -206,6 +224,8 @@ def _copy_field(value: object) -> Any:
             return copy_record(LayerPlan, value)
         case _core.LayerRole():
             return copy_record(LayerRole, value)
+        case _core.NodePlan():
+            return copy_record(NodePlan, value)
         case _core.ValueInfo():
             return describe(value)
     return value

@@ -110,6 +110,12 @@ void bind_descriptions(nb::module_& module) {
       .def_ro("role", &LayerRole::role)
       .def_ro("fused", &LayerRole::fused)
       .def_ro("reason", &LayerRole::reason);
+  nb::class_<NodePlan>(module, "NodePlan")
+      .def_ro("name", &NodePlan::name)
+      .def_ro("op", &NodePlan::op)
+      .def_ro("pattern", &NodePlan::pattern)
+      .def_ro("rule", &NodePlan::rule)
+      .def_ro("reason", &NodePlan::reason);
   nb::class_<ModelSummary>(module, "ModelSummary")
       .def_ro("producer", &ModelSummary::producer)
       .def_ro("opset", &ModelSummary::opset)
@@ -122,6 +128,8 @@ void bind_descriptions(nb::module_& module) {
       .def_ro("saved_plan", &ModelSummary::saved_plan)
       .def_ro("roles", &ModelSummary::roles)
       .def_ro("layers", &ModelSummary::layers)
+      .def_ro("nodes", &ModelSummary::nodes)
+      .def_ro("kept_whole", &ModelSummary::kept_whole)
       .def_ro("tenstorrent", &ModelSummary::tenstorrent)
       .def_ro("warnings", &ModelSummary::warnings);
   nb::class_<PlanInfo>(module, "PlanInfo")

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "io/onnx.h"
+#include "quantize/cadence_patterns.h"
 #include "quantize/card_report.h"
 #include "quantize/export.h"
 #include "quantize/layer_roles.h"
@@ -64,6 +65,8 @@ ModelSummary inspect(const std::filesystem::path& model, const std::string& plan
     summary.warnings = apply_preparation(loaded.graph, rules->preparation);
     Annotations annotations = annotate(loaded.graph, *rules, true);
     summary.layers = annotations.describe();
+    summary.nodes = std::move(annotations.nodes);
+    summary.kept_whole = operators_kept_whole(*rules);
     summary.warnings.insert(summary.warnings.end(), annotations.warnings.begin(), annotations.warnings.end());
     summary.tenstorrent = report_for_card(loaded.graph, annotations, card, {}, summary.warnings);
     return summary;

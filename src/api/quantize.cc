@@ -130,16 +130,17 @@ class Quantization {
 
   // Returns the number of samples, which is at least 1.
   Index for_each_batch(const Data& data, std::string_view stage, std::string_view role,
-                       FunctionRef<void(const Batch&)> visit) const {
+                       FunctionRef<void(const Batch&)> visit, Stacks stacks = Stacks::split) const {
     const std::vector<ValueInfo>& inputs = source_.graph.inputs;
-    const Index total = data.count(inputs).value_or(0);
+    const Index total = data.count(inputs, stacks).value_or(0);
     Index batches = 0;
     Index samples = 0;
-    data.for_each(inputs, [&](const Batch& batch) {
+    const auto take = [&](const Batch& batch) {
       visit(batch);
       samples += sample_count(inputs, batch);
       report_progress(stage, ++batches, total);
-    });
+    };
+    data.for_each(inputs, take, stacks);
     if (samples == 0) fail("the {} data holds no samples", role);
     return samples;
   }
@@ -164,10 +165,12 @@ class Quantization {
 
   Scalings calibrate(const Data& data, Annotations& annotations) {
     Calibrator calibrator(prepared_, annotations, pool_);
-    report_.calibration_samples = for_each_batch(data, "calibrating", "calibration", [&](const Batch& batch) {
+    const auto observe = [&](const Batch& batch) {
       calibrator.observe(batch);
       if (!options_.eval) kept_.offer(batch);
-    });
+    };
+    report_.calibration_samples =
+        for_each_batch(data, "calibrating", "calibration", observe, calibrator.stacks());
     return calibrator.finish();
   }
 

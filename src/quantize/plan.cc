@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "base/file.h"
+#include "quantize/cadence_patterns.h"
 #include "quantize/calls_checks.h"
 #include "rewrite/roles.h"
 
@@ -178,6 +179,7 @@ class RuleReader {
     if (field(table_.get("outputs"), "packer") == nullptr) use_device_packer(rule_.arithmetic, rule_.outputs);
     if (table_.contains("bias") && !has_int32_bias()) rule_.bias = format("bias", Grouping::tensor);
     read_patterns();
+    if (is_cadence(rule_.arithmetic)) check_for_cadence();
     check_patterns();
     check_settings();
     return std::move(rule_);
@@ -197,8 +199,8 @@ class RuleReader {
     const toml::node* const setting = table_.get("observer");
     if (setting == nullptr) return;
     const toml::node& name = *source_.name_in(setting, {"method", "percentile"});
-    rule_.observer.method =
-        static_cast<ObserverKind::Method>(source_.choice(name, "observer", {"minmax", "percentile", "mse"}));
+    rule_.observer.method = static_cast<ObserverKind::Method>(
+        source_.choice(name, "observer", {"minmax", "percentile", "mse", "histogram"}));
     if (const toml::node* const percentile = field(setting, "percentile")) {
       if (rule_.observer.method != ObserverKind::Method::percentile) {
         source_.refuse(*percentile, R"("percentile" applies only to the observer "percentile")");
@@ -222,6 +224,7 @@ class RuleReader {
     const bool names_attention = std::ranges::any_of(
         rule_.roles, [](const std::string& role) { return role.ends_with("_attention"); });
     for (const LayerPattern& pattern : layer_patterns()) {
+      if (is_cadence(rule_.arithmetic) && !suits_cadence(pattern, rule_)) continue;
       const bool fits = has_product ? pattern.has_run_time_scales : pattern.has_weights;
       const bool is_named = names_attention && pattern.name == "attention";
       if (is_named || (!pattern.is_special_case && (keeps_float || fits))) rule_.patterns.push_back(&pattern);
@@ -234,6 +237,11 @@ class RuleReader {
 
   bool any_pattern(bool LayerPattern::* property) const {
     return std::ranges::any_of(rule_.patterns, property);
+  }
+
+  void check_for_cadence() const {
+    const std::string fault = cadence_rule_fault(rule_);
+    require(fault.empty(), "arithmetic", fault);
   }
 
   void check_patterns() const {

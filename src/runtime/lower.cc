@@ -1,6 +1,7 @@
 #include "runtime/lower.h"
 
 #include "ops/attention.h"
+#include "ops/code_table.h"
 #include "ops/packed_matrix.h"
 #include "ops/pooling.h"
 #include "ops/rotary.h"
@@ -39,6 +40,7 @@ const LayerSpec* layer_spec(const Node& node) {
 std::vector<OpDef> fused_ops() {
   std::vector<OpDef> ops = channels_last_pooling_ops();
   ops.push_back({"Attention", make_attention, 3, kAnyNumber});
+  ops.push_back({"CodeTable", make_code_table, 2, 2});
   ops.push_back({"Conv", make_layer_op, 1, kLayerInputs});
   ops.push_back({"Linear", make_layer_op, 1, kLayerInputs});
   ops.push_back({"Lookup", make_lookup});
@@ -56,6 +58,7 @@ Graph lower(Graph graph) {
   edit_graphs(graph, [&](Editor& editor) {
     fuse_attention(editor, types);
     fuse_rotations(editor, types);
+    use_cadence_arithmetic(editor, types);
     use_unsigned_codes(editor, types);
     make_layers(editor, types);
   });
@@ -64,6 +67,7 @@ Graph lower(Graph graph) {
   edit_graphs(graph, [&](Editor& editor) { make_layers(editor, types); });
   edit_graphs(graph, [&](Editor& editor) { spread_channels_last(editor, types); });
   edit_graphs(graph, [](Editor& editor) { hoist_quantizing(editor); });
+  edit_graphs(graph, [](Editor& editor) { make_code_tables(editor); });
   edit_graphs(graph, [&](Editor& editor) { fuse_attention_outputs(editor, types); });
   edit_graphs(graph, [&](Editor& editor) { fuse_epilogues(editor, types); });
   edit_graphs(graph, [&](Editor& editor) { read_attention_in_place(editor, types); });

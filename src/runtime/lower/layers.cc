@@ -4,6 +4,7 @@
 #include "ops/registry.h"
 #include "rewrite/import.h"
 #include "runtime/lower/calls.h"
+#include "runtime/lower/codes.h"
 
 namespace bitwright {
 namespace {
@@ -88,8 +89,10 @@ void take_input_codes(const Editor& editor, const Node& node, LayerSpec& spec,
   const Node* const dequantize = editor.producer(inputs[0], "DequantizeLinear");
   const Node* const measure =
       dequantize != nullptr ? editor.producer(dequantize->inputs[0], "DynamicQuantizeLinear") : nullptr;
+  const std::optional<Scaling> words =
+      dequantize != nullptr && spec.weights.block == 0 ? word_scaling(editor, *dequantize) : std::nullopt;
   const std::optional<Scaling> scaling =
-      dequantize != nullptr ? unsigned_scaling(editor, *dequantize) : std::nullopt;
+      dequantize != nullptr && !words ? unsigned_scaling(editor, *dequantize) : words;
   const bool is_given =
       measure != nullptr && measure->outputs.size() == 3 && measure->outputs == dequantize->inputs;
   const bool asks_for_codes =
@@ -100,6 +103,7 @@ void take_input_codes(const Editor& editor, const Node& node, LayerSpec& spec,
   if (scaling) {
     spec.input_mode = LayerInputMode::fixed;
     spec.input_scaling = *scaling;
+    if (words) spec.input_format = find_format("int16");
     inputs = {dequantize->inputs[0]};
   } else if (is_given) {
     spec.input_mode = LayerInputMode::given;
@@ -126,7 +130,8 @@ void lower_float_form(Editor& editor, const Node& node) {
   // A convolution reuses each weight so often that decoding it once is better than keeping it small.
   if (spec.kind != LayerKind::linear && weights->scales && spec.input_mode == LayerInputMode::floats) return;
   if (node.has_input(2)) {
-    spec.bias = find_bias(editor, node.inputs[2]);
+    spec.bias = integer_bias(editor, node.inputs[2], spec);
+    if (!spec.bias) spec.bias = find_bias(editor, node.inputs[2]);
     if (!spec.bias || spec.bias->size() != spec.shape().outputs || spec.bias->shape().empty() ||
         spec.bias->shape().back() != spec.shape().outputs) {
       if (spec.kind != LayerKind::linear) return;
@@ -135,7 +140,11 @@ void lower_float_form(Editor& editor, const Node& node) {
       inputs[kLayerResidual] = node.inputs[2];
     }
   }
-  place_layer(editor, node, node, spec, std::move(inputs));
+  // Only an integer bias must be taken now, while it is still codes.
+  const Node* const add = node.is("MatMul") ? editor.sole_reader(node.outputs[0], "Add") : nullptr;
+  if (add != nullptr)
+    spec.bias = integer_bias(editor, add->inputs[add->inputs[0] == node.outputs[0] ? 1 : 0], spec);
+  place_layer(editor, node, add != nullptr && spec.bias ? *add : node, spec, std::move(inputs));
 }
 
 // The Mul that ends Cast(sums) * (input scale * weight scales), as dynamic quantizers write it. It fills in

@@ -10,6 +10,9 @@ namespace bitwright {
 /// MatMul, Softmax and MatMul become one step.
 void fuse_attention(Editor& editor, const KnownTypes& types);
 
+/// Rescales the operators that compute as Cadence's kernels do, so that they round where those do.
+void use_cadence_arithmetic(Editor& editor, const KnownTypes& types);
+
 /// Gives each per-tensor pair of 8-bit QuantizeLinear and DequantizeLinear an explicit uint8 zero point, so
 /// that later passes and the kernels meet one type of code.
 void use_unsigned_codes(Editor& editor, const KnownTypes& types);
@@ -24,6 +27,9 @@ void spread_channels_last(Editor& editor, const KnownTypes& types);
 /// Moves each QuantizeLinear upstream of the steps that only select values, towards the layer that can absorb
 /// it.
 void hoist_quantizing(Editor& editor);
+
+/// What maps each uint8 code to another, as a ReLU between two scalings does, becomes a table.
+void make_code_tables(Editor& editor);
 
 /// Has each attention write the next linear layer's operand, where that is codes or the split operand.
 void fuse_attention_outputs(Editor& editor, const KnownTypes& types);
