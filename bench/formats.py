@@ -89,7 +89,7 @@ def photo_task(args: argparse.Namespace) -> Task:
     return Task(
         models.fetch("resnet50", args.models),
         [samples.photo_feed(models.MODELS["resnet50"], path) for path, _ in photos],
-        lambda _, logits: logits,
+        lambda _, logits: logits - logits.mean(),  # their large offset means nothing, and would flatter SQNR
         lambda logits: 100 * float(np.mean(logits.argmax(1) == [label for _, label in photos])),
         keeps_logits=True,
     )

@@ -13,7 +13,9 @@ from support import make_graph, make_model, normal, run_ort, run_ours, save, sqn
 
 import bitwright
 
-pytestmark = pytest.mark.filterwarnings("ignore:output .* is at only", "ignore:ONNX cannot spell")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:output .* is at only", "ignore:ONNX cannot spell", "ignore:the (model|plan) "
+)
 
 F32 = np.float32
 E4M3, E5M2, E2M1 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.float4_e2m1fn
@@ -163,11 +165,11 @@ def hard_values(rows, columns):
     return x
 
 
-def write(folder, model, rule="", plan=None):
+def write(folder, model, rule="", plan=None, **options):
     """`rule` is the inside of a plan's one rule."""
     path = folder / "small.onnx"
     plan = plan or write_plan(folder, f"[[rule]]\n{rule}")
-    report = bitwright.quantize(save(model, folder / "model.onnx"), path, plan=plan, threads=1)
+    report = bitwright.quantize(save(model, folder / "model.onnx"), path, plan=plan, threads=1, **options)
     onnx.checker.check_model(path, full_check=True)
     return Quantized(path, report, 0)
 
@@ -308,16 +310,30 @@ def test_built_in_plans(tmp_path, plan):
     np.testing.assert_array_equal(ours[2:], run_ours(result.path, {"x": feed["x"][2:]})[0])
 
 
-@pytest.mark.parametrize(
-    "rule", ['activations = "mxfp4"\noutputs = "nvfp4"', 'pattern = "add"\noutputs = "bf16"']
-)
-def test_rounding_leaves_the_channels_last(tmp_path, cli, rule):
-    def transposes(path):
-        profile = json.loads(cli("bench", path, "--profile", "--json").stdout)
-        return json.dumps(profile).count('"Transpose"')
+def test_rounding_leaves_the_channels_last(tmp_path, cli):
+    rules = 'activations = "mxfp4"\noutputs = "nvfp4"\n[[rule]]\npattern = "add"\noutputs = "bf16"'
+    profile = json.loads(cli("bench", write(tmp_path, convnet(), rules).path, "--profile", "--json").stdout)
+    steps = [step["op"] for step in profile["steps"]]
+    assert steps.count("Round") == 6
+    assert "Transpose" not in steps[1 : steps.index("GlobalAveragePool")]
 
-    result = write(tmp_path, convnet(), rule)
-    assert transposes(result.path) == transposes(tmp_path / "model.onnx") > 0
+
+@pytest.mark.parametrize("weights", ['"int4"', '"bf16"'])
+def test_packed_weights_go_with_calibrated_activations(tmp_path, weights):
+    w, bias, feed = weight(16, 64), normal(16), {"x": normal(9, 64)}
+    rule = f'weights = {weights}\nactivations = {{format = "int8", per = "tensor"}}'
+    result = write(tmp_path, linear_model(w, bias), rule, calib=[feed])
+    assert result.ops == {"QuantizeLinear": 1, "DequantizeLinear": 1, "Linear": 1}
+    x = whole(integers(127))(feed["x"][None])[0]
+    for y in run_both(result, feed):
+        assert sqnr(x @ by_rows(EMULATED[weights], w).T + bias, y) > 110
+
+
+def test_compare_lines_up_rounded_layers(tmp_path):
+    result = write(tmp_path, convnet(), 'weights = "mxfp8_e4m3"\noutputs = "bf16"\nactivations = "bf16"')
+    layers = bitwright.compare(tmp_path / "model.onnx", result.path, [{"x": normal(1, 3, 6, 6)}]).layers
+    assert len(layers) == 3
+    assert all(25 < layer.sqnr < 45 for layer in layers)
 
 
 @pytest.mark.parametrize(("format", "bits"), [('"mxfp6_e2m3"', 6.25), ('"bf16"', 16), ('"int8"', 8)])
