@@ -10,12 +10,12 @@
 #include "formats/steps.h"
 #include "kernels/encode/encode.h"
 #include "kernels/gemm/gemm.h"
+#include "kernels/gemm/nvfp4.h"
 
 namespace bitwright {
 namespace {
 
 constexpr Index kSplitTerms = 128;
-constexpr Index kTwoLevelTerms = 16;
 
 // The least and the greatest magnitude among the finite values other than zero.
 struct Magnitudes {
@@ -95,10 +95,47 @@ OuterScaling choose_outer_scaling(const Encoded& left, const Encoded& right) {
   return {.is_early = !has_moderate_outer_scales(left) || !has_moderate_outer_scales(right)};
 }
 
-float decode_scaled_row(const Encoded& encoded, Index row, float* values) {
+// A kernel, and how the operands' rows are made for it.
+struct Method {
+  using MakeLanes = void (*)(const Encoded& encoded, Index row, float* lanes);
+
+  const GemmKernel* kernel;
+  MakeLanes make_left;
+  MakeLanes make_right;
+  Index depth;
+  Index slice;
+};
+
+void make_decoded(const Encoded& encoded, Index row, float* values) { decode_row(encoded, row, values); }
+
+void make_scaled(const Encoded& encoded, Index row, float* values) {
   const float scale = decode_row(encoded, row, values);
   for (Index i = 0; i < encoded.columns; ++i) values[i] *= scale;
-  return 1;
+}
+
+template <MakeNvfp4Row Nvfp4Kernel::* kMake>
+void make_nvfp4(const Encoded& encoded, Index row, float* lanes) {
+  const std::uint8_t* const scales = encoded.block_scales.values<std::uint8_t>().data();
+  (nvfp4_kernel()->*kMake)(encoded.codes.bytes() + row * encoded.row_bytes(),
+                           scales + encoded.block_scale_row(row) * encoded.block_scales.shape()[1],
+                           encoded.columns, lanes);
+}
+
+bool is_nvfp4(const Format& format) {
+  return is_two_level(format) && format.element == DType::f4e2m1 && format.block == kNvfp4Block;
+}
+
+Method choose_method(const Encoded& left, const Encoded& right, bool scales_early, bool splits) {
+  const Index depth = left.columns;
+  const bool sums_blocks = is_two_level(left.format) && is_two_level(right.format);
+  const Index slice = sums_blocks ? kNvfp4Block : splits ? kSplitTerms : 0;
+  if (scales_early) return {&float_kernel(), make_scaled, make_scaled, depth, slice};
+  if (nvfp4_kernel() != nullptr && is_nvfp4(left.format) && is_nvfp4(right.format)) {
+    return {nvfp4_kernel()->gemm, make_nvfp4<&Nvfp4Kernel::make_left>, make_nvfp4<&Nvfp4Kernel::make_right>,
+            nvfp4_lanes(depth), 0};
+  }
+  const bool is_bf16 = bf16_kernel().lane == Lane::bf16x2 && suits_bf16(right) && suits_bf16(left);
+  return {is_bf16 ? &bf16_kernel() : &float_kernel(), make_decoded, make_decoded, depth, slice};
 }
 
 }  // namespace
@@ -107,31 +144,26 @@ void multiply_encoded(const Encoded& left, const Encoded& right, bool use_split_
                       const Epilogue& epilogue) {
   if (left.rows == 0 || right.rows == 0) return;
   const OuterScaling scaling = choose_outer_scaling(left, right);
-  const auto decode_one = [&](const Encoded& encoded, Index row, float* values) {
-    return scaling.is_early ? decode_scaled_row(encoded, row, values) : decode_row(encoded, row, values);
+  const Method method = choose_method(left, right, scaling.is_early, use_split_accumulator);
+  const auto make_left = [&](Index row, float* lanes) {
+    method.make_left(left, row, lanes);
+    return scaling.is_early ? 1 : scaling.joint.value_or(left.outer_scale(row));
   };
-  const auto make_left = [&](Index row, float* values) {
-    return scaling.joint.value_or(decode_one(left, row, values));
-  };
-  const auto make_right = [&](Index row, float* values) {
-    const float scale = decode_one(right, row, values);
-    return scaling.joint ? 1 : scale;
+  const auto make_right = [&](Index row, float* lanes) {
+    method.make_right(right, row, lanes);
+    return scaling.is_early || scaling.joint ? 1 : right.outer_scale(row);
   };
 
-  const bool is_bf16 =
-      &bf16_kernel() != &float_kernel() && !scaling.is_early && suits_bf16(right) && suits_bf16(left);
-  const GemmKernel& kernel = is_bf16 ? bf16_kernel() : float_kernel();
   ThreadPool& pool = shared_pool();
   thread_local Recycler panels;
-  const bool is_recycled = byte_size(DType::f32, right.rows * right.columns) <= kMostRecycledBytes;
-  const PackedWeights weights(MadeWeights{make_right, right.rows, right.columns, is_bf16}, kernel, pool,
-                              is_recycled ? &panels : nullptr);
+  const bool is_recycled = byte_size(DType::f32, right.rows * method.depth) <= kMostRecycledBytes;
+  const MadeWeights made{make_right, right.rows, method.depth, method.kernel->lane == Lane::bf16x2};
+  const PackedWeights weights(made, *method.kernel, pool, is_recycled ? &panels : nullptr);
 
   const MakeRow make_row = make_left;
   Product product{.left = {.make_row = &make_row}, .weights = &weights, .epilogue = epilogue};
-  if (use_split_accumulator) product.slice = kSplitTerms;
-  if (is_two_level(left.format) && is_two_level(right.format)) product.slice = kTwoLevelTerms;
-  const Gemm gemm(kernel, {left.rows, right.rows, left.columns}, pool.threads());
+  product.slice = method.slice;
+  const Gemm gemm(*method.kernel, {left.rows, right.rows, method.depth}, pool.threads());
   thread_local Buffer scratch;
   gemm.run([&](Index) { return product; }, pool, scratch.reserve(gemm.scratch_bytes()));
 }
