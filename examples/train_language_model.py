@@ -36,9 +36,9 @@ class Settings:
     layers: int = 2
     context: int = 64
     batch: int = 16
-    steps: int = 1000
+    steps: int = 800
     learning_rate: float = 4e-3
-    evaluations: int = 10
+    evaluations: int = 8
     seed: int = 0
 
 
