@@ -47,6 +47,7 @@ FlowStep flow_step(const Node& node) {
                     "Tile",
                     "Transpose",
                     "Unsqueeze"});
+    list({kMoves}, {"Round"});  // ours, to a format, and the standard one of spelled-out quantizers
     list({kMoves | kCurves}, {"Clip"});
     list({kMoves, kEveryInput}, {"Concat"});
     list({kMoves, kDataAndUpdates}, {"ScatterElements", "ScatterND", "TensorScatter"});

@@ -127,7 +127,8 @@ void remove_redundant_nodes(Editor& editor, const KnownTypes& types) {
 bool rewrite(Editor& editor, const Node& node, const KnownTypes& types) {
   return make_gemm_plain(editor, node) || absorb_padding(editor, node) ||
          recover_normalization(editor, node, types) || recover_gelu(editor, node, types) ||
-         recover_softmax(editor, node) || fold_into_layer(editor, node, types);
+         recover_softmax(editor, node) || recover_matmul(editor, node, types) ||
+         fold_into_layer(editor, node, types);
 }
 
 }  // namespace

@@ -1,6 +1,8 @@
 // Recovering operators that exporters spell out as arithmetic.
 #include <algorithm>
+#include <array>
 #include <numbers>
+#include <set>
 
 #include "graph/pattern.h"
 #include "rewrite/simplify_passes.h"
@@ -116,7 +118,77 @@ class NormalizationTail {
   std::vector<std::optional<Index>> sizes_;
 };
 
+// The letters of an Einsum's two operands and its result. Digits stand for the axes of an ellipsis.
+std::optional<std::array<std::string, 3>> einsum_terms(std::string equation, Index rank) {
+  std::erase(equation, ' ');
+  const std::size_t comma = equation.find(',');
+  const std::size_t arrow = equation.find("->");
+  if (arrow == std::string::npos || comma > arrow) return std::nullopt;
+  std::array terms = {equation.substr(0, comma), equation.substr(comma + 1, arrow - comma - 1),
+                      equation.substr(arrow + 2)};
+  for (std::string& term : terms) {
+    const std::size_t ellipsis = term.find("...");
+    const Index hidden = rank - (std::ssize(term) - 3);
+    if (ellipsis != std::string::npos && hidden >= 0)
+      term.replace(ellipsis, 3, std::string("0123456789"), 0, hidden);
+    if (std::ssize(term) != rank || std::ssize(std::set(term.begin(), term.end())) != rank)
+      return std::nullopt;
+  }
+  return terms;
+}
+
+// The letters of `term` that `other` lacks.
+std::string letters_without(std::string term, const std::string& other) {
+  std::erase_if(term, [&](char letter) { return other.find(letter) != std::string::npos; });
+  return term;
+}
+
+// The Transpose that turns axes `from` into axes `to`.
+Shape letter_order(const std::string& from, const std::string& to) {
+  Shape order;
+  for (const char letter : to) order.push_back(static_cast<Index>(from.find(letter)));
+  return order;
+}
+
 }  // namespace
+
+bool recover_matmul(Editor& editor, const Node& node, const KnownTypes& types) {
+  if (!node.is("Einsum") || node.inputs.size() != 2) return false;
+  const KnownType* const left = find_type(types, node.inputs[0]);
+  const KnownType* const right = find_type(types, node.inputs[1]);
+  if (left == nullptr || right == nullptr || left->dtype != DType::f32 || left->rank() != right->rank() ||
+      editor.constant(node.inputs[0]) != nullptr || editor.constant(node.inputs[1]) != nullptr) {
+    return false;
+  }
+  const auto terms = einsum_terms(node.get<std::string>("equation", ""), left->rank());
+  if (!terms) return false;
+  const auto& [a, b, result] = *terms;
+  const std::string row = letters_without(a, b);
+  const std::string column = letters_without(b, a);
+  const std::string summed = letters_without(a, result);
+  if (row.size() != 1 || summed.size() != 1 || summed == row || letters_without(result, a) != column)
+    return false;
+  // Einsum also repeats a summed axis of size 1, which MatMul does not.
+  if ((left->shape[a.find(summed)] == 1) != (right->shape[b.find(summed)] == 1)) return false;
+
+  const std::string batch = letters_without(result, row + column);
+  const auto arranged = [&](const std::string& operand, const Shape& order) {
+    return std::ranges::is_sorted(order)
+               ? operand
+               : editor.add(operand + "_arranged", "Transpose", {operand}, {{"perm", order}});
+  };
+  Node last{"MatMul",
+            {arranged(node.inputs[0], letter_order(a, batch + row + summed)),
+             arranged(node.inputs[1], letter_order(b, batch + summed + column))},
+            node.outputs};
+  if (const Shape order = letter_order(batch + row + column, result); !std::ranges::is_sorted(order))
+    last = {"Transpose",
+            {editor.add(node.outputs[0] + "_product", "MatMul", last.inputs)},
+            node.outputs,
+            {{"perm", order}}};
+  editor.replace(node, std::move(last));
+  return true;
+}
 
 bool recover_gelu(Editor& editor, const Node& node, const KnownTypes& types) {
   if (!node.is("Mul") && !node.is("Div")) return false;

@@ -24,6 +24,10 @@ bool recover_gelu(Editor& editor, const Node& node, const KnownTypes& types);
 /// Spelled-out Softmax and LogSoftmax.
 bool recover_softmax(Editor& editor, const Node& node);
 
+/// An Einsum that multiplies two stacks of matrices, neither of them weights, as attentions are often
+/// written.
+bool recover_matmul(Editor& editor, const Node& node, const KnownTypes& types);
+
 /// Null if unknown.
 inline const KnownType* find_type(const KnownTypes& types, const std::string& value) {
   const auto found = types.find(value);

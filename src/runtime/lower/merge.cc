@@ -21,7 +21,8 @@ Index scale_blocks(const LayerSpec& spec) {
   return spec.weights.block > 0 ? ceil_div(spec.shape().inputs, spec.weights.block) : 1;
 }
 
-// A linear layer with nothing fused but its bias. The matrix engine's work stays as the plan has cut it.
+// A linear layer with nothing fused but its bias, and the factors of `take_query_scale`. The matrix engine's
+// work stays as the plan has cut it.
 bool is_mergeable(const Node* node) {
   const LayerSpec* const spec = node != nullptr ? layer_spec(*node) : nullptr;
   if (spec == nullptr || spec->kind != LayerKind::linear) return false;
@@ -30,14 +31,14 @@ bool is_mergeable(const Node* node) {
     return !part || part->size() == 1 || part->size() == outputs * scale_blocks(*spec);
   };
   return !spec->arithmetic.is_tenstorrent() && !spec->gating && spec->output_dtype == DType::f32 &&
-         !node->has_input(kLayerResidual) && !node->has_input(kLayerFactor) && fits(spec->weights.scales) &&
-         fits(spec->weights.zero_points) && (!spec->bias || spec->bias->size() == outputs);
+         !node->has_input(kLayerResidual) && fits(spec->weights.scales) && fits(spec->weights.zero_points) &&
+         (!spec->bias || spec->bias->size() == outputs);
 }
 
 // Equal for layers that read the same rows.
 std::vector<std::string> rows_read(const Editor& editor, const Node& layer) {
   std::vector<std::string> inputs = layer.inputs;
-  inputs.resize(kLayerInputs);
+  inputs.resize(kLayerScale + 1);
   const Node* const split = editor.producer(inputs[kLayerValues]);
   if (is_runtime_step(split, "SplitOperand")) inputs[kLayerValues] = split->inputs[0];
   return inputs;
@@ -97,6 +98,18 @@ std::optional<Constant> merged_bias(const std::vector<const Node*>& layers, cons
   return pick_channels(parts, 0, order);
 }
 
+std::string merged_factors(Editor& editor, const std::vector<const Node*>& layers, const Shape& order) {
+  if (std::ranges::none_of(layers, [](const Node* layer) { return layer->has_input(kLayerFactor); }))
+    return "";
+  std::vector<Constant> parts;
+  for (const Node* layer : layers) {
+    const Index outputs = layer_spec(*layer)->shape().outputs;
+    parts.push_back(constant_input(editor, *layer, kLayerFactor)
+                        .value_or(Tensor::from({outputs}, std::vector<float>(outputs, 1))));
+  }
+  return editor.add_constant("factors", pick_channels(parts, 0, order));
+}
+
 // A layer with the outputs of `layers`, counted through them all, in `order`.
 Node merged_layer(Editor& editor, const std::vector<const Node*>& layers, const Shape& order,
                   const std::optional<Activation>& gating) {
@@ -113,6 +126,8 @@ Node merged_layer(Editor& editor, const std::vector<const Node*>& layers, const 
   spec.bias = merged_bias(layers, order);
   spec.gating = gating;
   Node merged = layer_node(spec, layers[0]->inputs, editor.fresh_name(layers[0]->outputs[0] + "_merged"));
+  merged.inputs.resize(kLayerInputs);
+  merged.inputs[kLayerFactor] = merged_factors(editor, layers, order);
   merged.name = join(names, " + ");
   return merged;
 }
@@ -145,6 +160,23 @@ const Node* attention_reading(const Editor& editor, std::string value) {
     value = reader->outputs[0];
   }
   return nullptr;
+}
+
+// Whisper, BART and OPT scale their queries before they cut them into heads. The layer can do that itself.
+void take_query_scale(Editor& editor, const Node& layer) {
+  const Node* const product = is_mergeable(&layer) ? editor.sole_reader(layer.outputs[0], "Mul") : nullptr;
+  if (product == nullptr || attention_reading(editor, product->outputs[0]) == nullptr) return;
+  const Constant* const scale =
+      editor.constant(product->inputs[product->inputs[0] == layer.outputs[0] ? 1 : 0]);
+  if (scale == nullptr || scale->dtype() != DType::f32 || scale->size() != 1 || scale->shape().size() > 1)
+    return;
+  const Index outputs = layer_spec(layer)->shape().outputs;
+  const Tensor factors = Tensor::from({outputs}, std::vector(outputs, scale->load().values<float>()[0]));
+  Node scaled = layer;
+  scaled.inputs.resize(kLayerInputs);
+  scaled.inputs[kLayerFactor] = editor.add_constant("factors", factors);
+  scaled.outputs = product->outputs;
+  editor.replace(*product, std::move(scaled));
 }
 
 // The layers of one attention whose results would be read where they lie. Merging any other would cost a
@@ -211,6 +243,7 @@ bool is_attention_operand(const Editor& editor, const std::string& value) {
 
 void merge_layers(Editor& editor, const KnownTypes& types) {
   editor.for_each_node([&](const Node& node) { merge_gate(editor, types, node); });
+  editor.for_each_node([&](const Node& node) { take_query_scale(editor, node); });
   merge_projections(editor);
 }
 
