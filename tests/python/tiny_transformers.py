@@ -1,4 +1,4 @@
-"""Real transformer architectures at toy size, with random weights, exported once by either of PyTorch's exporters."""
+"""Real transformer architectures at toy size and with random weights, from either of PyTorch's exporters."""
 
 import json
 import warnings
