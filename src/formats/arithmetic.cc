@@ -49,6 +49,10 @@ void check_engine_format(const Format& format, std::string_view part) {
   const std::vector<std::string> known = {"f32", "tf32", "bf16", "bfloat8_b", "bfloat4_b"};
   if (!format.name.empty() && std::ranges::count(known, format.name) == 0)
     fail("{} cannot be {} on Tenstorrent's matrix engine; use one of {}", part, format.name, join(known));
+  Format plain = format.name.empty() ? format : find_format(format.name);
+  plain.packer = format.packer;
+  if (format != plain)
+    fail("{} cannot be {} on the matrix engine: only its packer can be chosen", part, to_string(format));
 }
 
 }  // namespace

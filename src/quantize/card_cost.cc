@@ -79,18 +79,22 @@ Index weight_bytes_of(const TileWork& work, const Annotation& settings) {
 }  // namespace
 
 std::optional<TileWork> count_tile_work(const Layer& layer, const KnownTypes& types) {
-  const std::optional<Shape> output = known_shape(types, layer.output);
-  std::vector<Shape> inputs;
-  for (const Edge& input : layer.inputs) {
-    const std::optional<Shape> shape = known_shape(types, input.value);
-    if (!shape) return std::nullopt;
-    inputs.push_back(*shape);
+  std::vector<std::string> values = {layer.output};
+  if (layer.attention) {
+    values.insert(values.end(), {layer.attention->q, layer.attention->k, layer.attention->v});
+  } else if (layer.weights.size() == 1 && layer.inputs.size() == 1) {
+    values.push_back(layer.inputs[0].value);
+  } else {
+    return std::nullopt;
   }
-  if (!output || inputs.empty()) return std::nullopt;
-  if (!layer.weights.empty()) return product_work(layer, inputs[0], *output);
-  const auto is_matrix = [](const Shape& shape) { return shape.size() >= 2; };
-  if (inputs.size() != 3 || !std::ranges::all_of(inputs, is_matrix)) return std::nullopt;
-  return attention_work(inputs[0], inputs[1], inputs[2], *output);
+  std::vector<Shape> shapes;
+  for (const std::string& value : values) {
+    const std::optional<Shape> shape = known_shape(types, value);
+    if (!shape || (layer.attention && shape->size() < 2)) return std::nullopt;
+    shapes.push_back(*shape);
+  }
+  return layer.attention ? attention_work(shapes[1], shapes[2], shapes[3], shapes[0])
+                         : product_work(layer, shapes[1], shapes[0]);
 }
 
 CardCost estimate_cost(const Card& card, const TileWork& plain, const Annotation& settings) {
