@@ -3,9 +3,10 @@
 #   scripts/bench.sh speed [OPTIONS]
 #   scripts/bench.sh accuracy --data DIR [OPTIONS]
 #   scripts/bench.sh hub|scaling [OPTIONS]
+#   scripts/bench.sh tenstorrent speed|presets [OPTIONS]
 set -euo pipefail
-if [[ ! ${1:-} =~ ^(speed|accuracy|hub|scaling)$ ]]; then
-  echo "usage: $0 speed|accuracy|hub|scaling [OPTIONS]; each takes --help" >&2
+if [[ ! ${1:-} =~ ^(speed|accuracy|hub|scaling|tenstorrent)$ ]]; then
+  echo "usage: $0 speed|accuracy|hub|scaling|tenstorrent [OPTIONS]; each takes --help" >&2
   exit 2
 fi
 caller=$PWD

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/attention/attention.h"
+#include "kernels/engine/attention.h"
 
 namespace bitwright {
 namespace {
@@ -87,14 +87,23 @@ MaskRows mask_rows(const std::optional<View>& view, const std::byte* data, DType
 class AttentionOp final : public Op {
  public:
   explicit AttentionOp(Attributes& attributes)
-      : spec_(std::any_cast<AttentionSpec>(attributes.require<Payload>("attention").value)) {}
+      : spec_(std::any_cast<AttentionSpec>(attributes.require<Payload>("attention").value)),
+        engine_{make_arithmetic(parse_options(attributes.get<std::string>("arithmetic", ""))),
+                parse_format(attributes.get<std::string>("outputs", "f32"))} {}
 
   Prepared prepare(Inputs& in) const override {
     check_types(in);
     ScratchLayout layout;
     const AttentionViews views(spec_, in, layout);
+    if (engine_.arithmetic.is_tenstorrent())
+      return prepare_with(EngineAttention(engine_, views.size, in.threads()), views, layout);
+    return prepare_with(Attention(float_kernel(), views.size, in.threads()), views, layout);
+  }
+
+ private:
+  template <class Kernel>
+  Prepared prepare_with(const Kernel& attention, const AttentionViews& views, ScratchLayout& layout) const {
     const AttentionOutput output(spec_, joined({views.batch, {views.size.queries, views.size.value_size}}));
-    const Attention attention(float_kernel(), views.size, in.threads());
     const auto scratch = layout.add<std::byte>(static_cast<Index>(attention.scratch_bytes()));
     const auto run = [=, this](const Call& call) {
       const Sources sources = read(views, call);
@@ -104,7 +113,6 @@ class AttentionOp final : public Op {
     return {{output.type}, run, layout.bytes()};
   }
 
- private:
   struct Sources {
     const float* q;
     const float* k;
@@ -168,6 +176,7 @@ class AttentionOp final : public Op {
   }
 
   AttentionSpec spec_;
+  MatrixEngine engine_;
 };
 
 }  // namespace

@@ -29,7 +29,8 @@ struct AttentionSpec {
   Index split_depth = 0;  ///< for the split operand of the last two axes, which hold this many values
 };
 
-/// Its spec is the payload of the attribute "attention".
+/// Its spec is the payload of the attribute "attention". With the attributes "arithmetic" and "outputs", as a
+/// call spells them, it runs on the matrix engine.
 std::unique_ptr<Op> make_attention(Attributes& attributes);
 
 }  // namespace bitwright
