@@ -16,7 +16,10 @@ constexpr Index kLineFloats = kCacheLine / sizeof(float);
 // Up to this many queries read K and V where they lie.
 constexpr Index kMostLoneQueries = 2;
 constexpr Index kMostBlockRows = 192;
-constexpr Index kStripTiles = 4;
+constexpr Index kStripTiles = 2;
+// The greatest score starts here and not at minus infinity, which would leave NaN when taken from a hidden
+// score.
+constexpr float kLowest = std::numeric_limits<float>::lowest();
 
 // A block of K and V takes at most half the second-level cache. It must not depend on the lengths, since it
 // decides how sums are rounded.
@@ -82,14 +85,12 @@ class Attention::Task {
 
   void run() const {
     if (!reads_in_place_) pack();
-    for (Index row = 0; row < rows_; ++row) {
-      space_.sums[row] = {.sums = {}, .greatest = std::numeric_limits<float>::lowest()};
-      space_.ends[row] = end_of_visible_keys(head_, options_, first_query_ + row, size_.keys, kernel_.isa);
-    }
-    const Index end = *std::max_element(space_.ends, space_.ends + rows_);
-    for (Index key = 0; key < end; key += plan_.key_block_) {
-      for (Index row = 0; row < rows_; row += plan_.strip_rows_)
-        attend({row, std::min(plan_.strip_rows_, rows_ - row), key});
+    for (Index key = 0; key == 0 || key < size_.keys; key += plan_.key_block_) {
+      for (Index row = 0; row < rows_; row += plan_.strip_rows_) {
+        const Strip strip{row, std::min(plan_.strip_rows_, rows_ - row), key};
+        if (key == 0) start(strip);
+        attend(strip);
+      }
     }
     for (Index row = 0; row < rows_; ++row) finish(row);
   }
@@ -109,19 +110,30 @@ class Attention::Task {
       pack_panels(kernel_, head_.values, size_.value_size, size_.keys, space_.values);
   }
 
+  void start(const Strip& strip) const {
+    for (Index row = strip.first_row; row < strip.first_row + strip.rows; ++row) {
+      space_.sums[row] = {.sums = {}, .greatest = kLowest};
+      std::ranges::fill(space_.sums[row].lane_maxima, kLowest);
+      space_.ends[row] = end_of_visible_keys(head_, options_, first_query_ + row, size_.keys, kernel_.isa);
+    }
+  }
+
   void attend(Strip strip) const {
     const Index* const ends = space_.ends + strip.first_row;
     strip.keys = std::min(plan_.key_block_, *std::max_element(ends, ends + strip.rows) - strip.first_key);
     if (strip.keys <= 0) return;
     const auto visible = [&](Index i) { return std::clamp<Index>(ends[i] - strip.first_key, 0, strip.keys); };
-    score(strip);
+    const Index done = score_plain_panels(strip);
+    score(strip, done);
     // Two loops over the rows, so that one row's work hides the wait for another's greatest score.
     for (Index i = 0; i < strip.rows; ++i) {
+      float* const scores = space_.scores.row(i) + done;
+      const Index n = visible(i) - done;
       const ScoreTerms terms =
-          apply_masks(head_, options_, first_query_ + strip.first_row + i, strip.first_key, visible(i),
-                      space_.scores.row(i), space_.mask_row, kernel_.isa);
-      softmax_.find_greatest(space_.scores.row(i), terms.scale, terms.addends, visible(i),
-                             space_.sums[strip.first_row + i]);
+          n == 0 ? ScoreTerms{}
+                 : apply_masks(head_, options_, first_query_ + strip.first_row + i, strip.first_key + done, n,
+                               scores, space_.mask_row, kernel_.isa);
+      softmax_.find_greatest(scores, terms.scale, terms.addends, n, space_.sums[strip.first_row + i]);
     }
     for (Index i = 0; i < strip.rows; ++i) {
       softmax_.exponentiate(space_.scores.row(i), visible(i), strip.keys, space_.sums[strip.first_row + i],
@@ -131,20 +143,46 @@ class Attention::Task {
     add_values(strip);
   }
 
-  void score(const Strip& strip) const {
-    const RowsOf<const float> queries{head_.queries.row(first_query_ + strip.first_row),
-                                      head_.queries.stride};
+  // The kernel can scale and mask scores itself, in whole panels that every row sees, under a float mask or
+  // none. Returns how many keys that was.
+  Index score_plain_panels(const Strip& strip) const {
+    const MaskRows& mask = head_.mask;
+    const bool has_mask = mask.data != nullptr;
+    if (reads_in_place_ || head_.selection.data != nullptr ||
+        (has_mask && (mask.dtype != DType::f32 || mask.key_stride != 1)))
+      return 0;
+    const Index* const ends = space_.ends + strip.first_row;
+    const Index seen = std::min(strip.keys, *std::min_element(ends, ends + strip.rows) - strip.first_key);
+    const Index query = first_query_ + strip.first_row;
+    const Index mask_stride = mask.query_stride * kFloatBytes;
+    Index key = 0;
+    for (; key + kernel_.panel_width <= seen; key += kernel_.panel_width) {
+      kernel_.score(
+          score_product(strip, key),
+          {options_.scale, has_mask ? mask.at(query, strip.first_key + key) : nullptr, mask_stride,
+           reinterpret_cast<std::byte*>(space_.sums[strip.first_row].lane_maxima), sizeof(RunningSoftmax)});
+    }
+    return key;
+  }
+
+  PanelProduct score_product(const Strip& strip, Index key) const {
+    return product({head_.queries.row(first_query_ + strip.first_row), head_.queries.stride}, strip.rows,
+                   space_.keys + (strip.first_key + key) * size_.key_size, strip.keys - key, size_.key_size,
+                   {space_.scores.data + key, space_.scores.stride}, false);
+  }
+
+  // The bare products, from the strip's key `first` on.
+  void score(const Strip& strip, Index first) const {
     if (reads_in_place_) {
       for (Index i = 0; i < strip.rows; ++i) {
-        softmax_.score_keys(queries.row(i), head_.keys.from_column(strip.first_key).data,
-                            head_.keys.column_stride, strip.keys, size_.key_size, space_.scores.row(i));
+        softmax_.score_keys(head_.queries.row(first_query_ + strip.first_row + i),
+                            head_.keys.from_column(strip.first_key).data, head_.keys.column_stride,
+                            strip.keys, size_.key_size, space_.scores.row(i));
       }
       return;
     }
-    for (Index key = 0; key < strip.keys; key += kernel_.panel_width) {
-      multiply(queries, strip.rows, space_.keys + (strip.first_key + key) * size_.key_size, strip.keys - key,
-               size_.key_size, {space_.scores.data + key, space_.scores.stride}, false);
-    }
+    for (Index key = first; key < strip.keys; key += kernel_.panel_width)
+      kernel_.multiply(score_product(strip, key));
   }
 
   void add_values(const Strip& strip) const {
@@ -159,18 +197,36 @@ class Attention::Task {
       return;
     }
     for (Index first = 0; first < size_.value_size; first += kernel_.panel_width) {
-      multiply({space_.scores.data, space_.scores.stride}, strip.rows,
-               space_.values + first * size_.keys + strip.first_key * kernel_.panel_width,
-               size_.value_size - first, strip.keys, {results.data + first, results.stride},
-               strip.first_key > 0);
+      PanelProduct job = product({space_.scores.data, space_.scores.stride}, strip.rows,
+                                 space_.values + first * size_.keys + strip.first_key * kernel_.panel_width,
+                                 size_.value_size - first, strip.keys, {results.data + first, results.stride},
+                                 strip.first_key > 0);
+      if (first == 0) job.upcoming = next_mask_rows(strip);
+      kernel_.multiply(job);
     }
   }
 
-  void multiply(RowsOf<const float> left, Index rows, const float* panel, Index columns, Index depth,
-                RowsOf<float> sums, bool accumulate) const {
-    kernel_.multiply({reinterpret_cast<const std::byte*>(left.data), left.stride * kFloatBytes, rows,
-                      reinterpret_cast<const std::byte*>(panel), std::min(kernel_.panel_width, columns),
-                      depth, reinterpret_cast<std::byte*>(sums.data), sums.stride * kFloatBytes, accumulate});
+  // The next strip's part of a mask that has a row for each query, if it is one run.
+  std::span<const std::byte> next_mask_rows(const Strip& strip) const {
+    const MaskRows& mask = head_.mask;
+    if (mask.data == nullptr || mask.key_stride != 1 || mask.query_stride != size_.keys ||
+        size_.keys > 2 * plan_.key_block_)
+      return {};
+    const Index first = first_query_ + strip.first_row + strip.rows;
+    return {mask.at(first, 0), mask.at(std::min(first + strip.rows, size_.queries), 0)};
+  }
+
+  PanelProduct product(RowsOf<const float> left, Index rows, const float* panel, Index columns, Index depth,
+                       RowsOf<float> sums, bool accumulate) const {
+    return {reinterpret_cast<const std::byte*>(left.data),
+            left.stride * kFloatBytes,
+            rows,
+            reinterpret_cast<const std::byte*>(panel),
+            std::min(kernel_.panel_width, columns),
+            depth,
+            reinterpret_cast<std::byte*>(sums.data),
+            sums.stride * kFloatBytes,
+            accumulate};
   }
 
   // The results are divided, and not the probabilities, as there are fewer of them.

@@ -29,7 +29,7 @@ HWY_INLINE Floats probability(Floats x, Floats greatest) {
 }
 
 template <bool kHasAddends>
-HWY_INLINE Floats scale_scores(float* scores, float scale, const float* addends, Index n, float so_far) {
+HWY_INLINE Floats scale_scores(float* scores, float scale, const float* addends, Index n, Floats so_far) {
   const auto step = [&](Index i, auto count, Floats& greatest) HWY_ATTR {
     Floats score = load(scores + i);
     score = kHasAddends ? hn::MulAdd(score, splat(scale), load(addends + i, count))
@@ -38,13 +38,17 @@ HWY_INLINE Floats scale_scores(float* scores, float scale, const float* addends,
     store(score, scores + i);
     greatest = hn::Max(score, greatest);  // a NaN may be missed here; it reaches the sum anyway
   };
-  return reduce_vectors(n, splat(so_far), step, [](Floats a, Floats b) HWY_ATTR { return hn::Max(a, b); });
+  return reduce_vectors(n, so_far, step, [](Floats a, Floats b) HWY_ATTR { return hn::Max(a, b); });
 }
 
 [[gnu::flatten]] void find_greatest(float* scores, float scale, const float* addends, Index n,
                                     RunningSoftmax& row) {
-  const Floats greatest = addends != nullptr ? scale_scores<true>(scores, scale, addends, n, row.greatest)
-                                             : scale_scores<false>(scores, scale, addends, n, row.greatest);
+  Floats greatest = load(row.lane_maxima);
+  if (n > 0) {
+    greatest = addends != nullptr ? scale_scores<true>(scores, scale, addends, n, greatest)
+                                  : scale_scores<false>(scores, scale, addends, n, greatest);
+    store(greatest, row.lane_maxima);
+  }
   row.previous = row.greatest;
   row.greatest = hn::GetLane(hn::MaxOfLanes(kFloats, greatest));
 }

@@ -8,14 +8,16 @@ namespace bitwright {
 
 /// One query's softmax over the keys so far.
 struct alignas(64) RunningSoftmax {
-  float sums[16];  ///< of exp(score - greatest), for each lane
+  float sums[16];         ///< of exp(score - greatest), for each lane
+  float lane_maxima[16];  ///< of the scores
   float greatest;
   float previous;  ///< `greatest`, as it was before the present block of keys
 };
 
 struct SoftmaxKernels {
   /// The first pass over a block: scores = scores * scale + addends, which may be null, and minus infinity
-  /// from `n` to the next whole vector. Updates the greatest.
+  /// from `n` to the next whole vector. Updates the greatest, also from scores that the GEMM's kernel has
+  /// finished itself.
   void (*find_greatest)(float* scores, float scale, const float* addends, Index n, RunningSoftmax& row);
   /// The second: scores = exp(scores - greatest), and zero from `n` up to `end`. The sums, and the `width`
   /// results so far, are first rescaled to the new greatest. Rows have room for whole vectors.

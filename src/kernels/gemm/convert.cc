@@ -42,9 +42,11 @@ void decode_panel(const std::int8_t* codes, const float* scales, const std::int3
   }
 }
 
-void copy_panel(const float* source, Index stride, float* panel, Index width, Index steps) {
+void copy_panel(const float* source, Index stride, Index columns, float* panel, Index width, Index steps) {
   for (Index step = 0; step < steps; ++step, source += stride, panel += width) {
-    for (Index column = 0; column < width; column += kLanes) store(load(source + column), panel + column);
+    for_each_vector(columns,
+                    [&](Index i, auto count) HWY_ATTR { store(load(source + i, count), panel + i); });
+    for (Index i = round_up(columns, kLanes); i < width; i += kLanes) store(splat(0), panel + i);
   }
 }
 

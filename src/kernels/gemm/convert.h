@@ -14,8 +14,10 @@ struct ConvertKernels {
   /// columns, a multiple of the vector's. `zero_points` may be null.
   void (*decode_panel)(const std::int8_t* codes, const float* scales, const std::int32_t* zero_points,
                        float* values, Index width, Index steps);
-  /// Copies `steps` runs of `width` floats, a multiple of the vector's, that lie `stride` apart.
-  void (*copy_panel)(const float* source, Index stride, float* panel, Index width, Index steps);
+  /// Copies `steps` runs of `columns` floats that lie `stride` apart, and pads each with zeros to `width`, a
+  /// multiple of the vector's.
+  void (*copy_panel)(const float* source, Index stride, Index columns, float* panel, Index width,
+                     Index steps);
 
   /// Equal to `encode` in formats/scaling.h, for codes from `lowest` to 32767.
   void (*quantize_words)(const float* x, Scaling scaling, std::int32_t lowest, std::int16_t* codes, Index n);

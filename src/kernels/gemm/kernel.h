@@ -50,6 +50,15 @@ struct PanelProduct {
   Index slice_steps = 0;
 };
 
+/// What attention does to a whole panel's sums as they leave the registers: sums * scale + addends.
+struct ScoreFinish {
+  float scale;
+  const std::byte* addends;  ///< floats; may be null
+  Index addends_stride;      ///< bytes
+  std::byte* greatest;       ///< a vector for each row, which keeps each lane's greatest result
+  Index greatest_stride;     ///< bytes
+};
+
 /// Without VNNI, the byte product adds each pair of products in 16 bits, which saturates if two neighbouring
 /// weights of one sign add up to more than 128. Packing takes one weight out of each such pair, and lists it
 /// as a remainder. Real weights leave one in about twenty lanes.
@@ -78,6 +87,8 @@ struct GemmKernel {
   void (*multiply)(const PanelProduct&);
   /// Only for a kernel whose weights must be trimmed of their remainders.
   void (*multiply_remainders)(const RemainderProduct&) = nullptr;
+  /// Only for float32 lanes. The product has a whole panel, and neither accumulates nor slices.
+  void (*score)(const PanelProduct&, const ScoreFinish&) = nullptr;
 
   bool trims_pairs() const { return multiply_remainders != nullptr; }
 };

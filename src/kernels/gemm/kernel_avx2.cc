@@ -53,7 +53,7 @@ struct ByteDot {
 
 }  // namespace
 
-extern constexpr GemmKernel kAvx2F32 = Tiles<FloatDot>::kernel("avx2 f32", Isa::avx2, Lane::f32);
+extern constexpr GemmKernel kAvx2F32 = Tiles<FloatDot>::float_kernel("avx2 f32", Isa::avx2);
 extern constexpr GemmKernel kAvx2Int16 = Tiles<WordDot>::kernel("avx2 int16", Isa::avx2, Lane::i16x2);
 extern constexpr GemmKernel kAvx2Int8 = Tiles<ByteDot>::trimming_kernel("avx2 int8", Isa::avx2);
 

@@ -53,7 +53,7 @@ struct ByteDot {
 
 }  // namespace
 
-extern constexpr GemmKernel kAvx512F32 = Tiles<FloatDot>::kernel("avx512 f32", Isa::avx512, Lane::f32);
+extern constexpr GemmKernel kAvx512F32 = Tiles<FloatDot>::float_kernel("avx512 f32", Isa::avx512);
 extern constexpr GemmKernel kAvx512Int16 = Tiles<WordDot>::kernel("avx512 int16", Isa::avx512, Lane::i16x2);
 extern constexpr GemmKernel kAvx512Int8 = Tiles<ByteDot>::trimming_kernel("avx512 int8", Isa::avx512);
 

@@ -28,6 +28,10 @@ class Tiles {
     return {name, isa, lane, kLanes, Dot::kRows, kWidth, multiply};
   }
 
+  static constexpr GemmKernel float_kernel(std::string_view name, Isa isa) {
+    return {name, isa, Lane::f32, kLanes, Dot::kRows, kWidth, multiply, nullptr, score};
+  }
+
   /// For a byte product that can saturate.
   static constexpr GemmKernel trimming_kernel(std::string_view name, Isa isa) {
     return {name, isa, Lane::u8i8x4, kLanes, Dot::kRows, kWidth, multiply, multiply_remainders};
@@ -147,6 +151,44 @@ class Tiles {
       tile_of_size<Dot::kRows, Dot::kVectors>(now, vectors, job, cursor);
       rows -= now;
     }
+  }
+
+  template <int kRows>
+  [[gnu::noinline]] static void score_tile(const PanelProduct& job, const ScoreFinish& finish, Index first) {
+    if constexpr (kRows > 1) {
+      if (job.rows - first < kRows) return score_tile<kRows - 1>(job, finish, first);
+    }
+    Vector sums[kRows][Dot::kVectors] = {};
+    const std::byte* left = job.left + first * job.left_stride;
+    const std::byte* right = job.panel;
+#pragma GCC unroll 2
+    for (Index steps = job.steps; steps > 0; --steps, left += kLaneBytes, right += kWidth * kLaneBytes) {
+      step(sums, left, job.left_stride, right);
+    }
+    alignas(Vector) static constexpr std::byte kZeros[kWidth * kLaneBytes] = {};
+    const ScoreFinish terms = finish;  // a copy, which the stores cannot change
+    const Index stride = terms.addends != nullptr ? terms.addends_stride : 0;
+    const Index sums_stride = job.sums_stride;
+    const Vector scale = terms.scale - Vector{};
+    const std::byte* addends = terms.addends != nullptr ? terms.addends + first * stride : kZeros;
+    std::byte* target = job.sums + first * sums_stride;
+    std::byte* place = terms.greatest + first * terms.greatest_stride;
+#pragma GCC unroll 8
+    for (int row = 0; row < kRows;
+         ++row, addends += stride, target += sums_stride, place += terms.greatest_stride) {
+      Vector greatest = load(place);
+#pragma GCC unroll 4
+      for (int v = 0; v < Dot::kVectors; ++v) {
+        Vector result = Dot::add(load(addends + v * kVectorBytes), sums[row][v], scale);
+        keep(result, target + v * kVectorBytes);
+        greatest = result > greatest ? result : greatest;
+      }
+      keep(greatest, place);
+    }
+  }
+
+  static void score(const PanelProduct& job, const ScoreFinish& finish) {
+    for (Index row = 0; row < job.rows; row += Dot::kRows) score_tile<Dot::kRows>(job, finish, row);
   }
 
   // The rows from `first` on, as many vectors of them at a time as there are, up to kVectors.

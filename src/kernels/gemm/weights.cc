@@ -83,11 +83,13 @@ void interleave(const QuantizedWeights& weights, Index width, Index panel_bytes,
 void pack_float_panel(const GemmKernel& kernel, RightMatrix<float> source, Index columns, Index depth,
                       float* panel) {
   const Index width = kernel.panel_width;
+  if (source.column_stride == 1 && source.depth_stride != 1) {
+    return convert_kernels(kernel.isa)
+        .copy_panel(source.data, source.depth_stride, columns, panel, width, depth);
+  }
   if (columns < width) std::fill_n(panel, depth * width, 0.0F);
   if (source.depth_stride == 1) {
     vector_kernels(kernel.isa).transpose(source.data, source.column_stride, panel, width, columns, depth);
-  } else if (source.column_stride == 1 && columns == width) {
-    convert_kernels(kernel.isa).copy_panel(source.data, source.depth_stride, panel, width, depth);
   } else {
     for (Index k = 0; k < depth; ++k) {
       for (Index column = 0; column < columns; ++column) {
