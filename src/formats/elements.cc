@@ -23,7 +23,6 @@ std::uint32_t float_code(const Format& format, float value, std::uint32_t random
   if (format.is_f32()) return std::bit_cast<std::uint32_t>(value);
   if (format.is_scaled() && std::isnan(value))
     return type.specials == SpecialValues::none ? 0 : encode_minifloat(type, NAN, true);
-  if (format.scale_type == ScaleType::e4m3 && value == 0) return 0;  // NVFP4 drops the sign of an exact zero
   if (format.rounding == CodeRounding::stochastic && std::isfinite(value) && value != 0) {
     const int exponent = std::max(std::ilogb(value), 1 - type.bias);
     value = round_at_random(value, std::ldexp(1.0F, exponent - type.mantissa_bits), random);
@@ -163,6 +162,7 @@ float integer_unit(const Format& format) {
 std::uint32_t encode_element(const Format& format, float value, const GroupScale& block,
                              std::uint32_t random) {
   if (format.scale_type == ScaleType::shared_exponent) return block_float_code(format, value, block.byte);
+  if (format.scale_type == ScaleType::e4m3 && value == 0) value = 0;  // NVFP4 drops the sign of an exact zero
   const float scaled = format.is_scaled() ? value * block.multiplier : value;
   return format.element.is_float() ? float_code(format, scaled, random)
                                    : integer_code(format, scaled, block.zero_point, random);

@@ -193,9 +193,10 @@ void read_row(const MatrixView& source, Index row, float* values) {
     const Index place = row * source.row_stride + column * source.column_stride;
     if (source.dtype == DType::f32) {
       values[column] = static_cast<const float*>(source.data)[place];
+    } else if (source.dtype == DType::bf16) {
+      decode_bfloat16(static_cast<const std::uint16_t*>(source.data) + place, values + column, 1);
     } else {
-      const auto widen = source.dtype == DType::bf16 ? decode_bfloat16 : decode_float16;
-      widen(static_cast<const std::uint16_t*>(source.data) + place, values + column, 1);
+      values[column] = decode_minifloat(kFloat16, static_cast<const std::uint16_t*>(source.data)[place]);
     }
   }
 }

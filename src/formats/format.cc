@@ -1,9 +1,9 @@
 #include "formats/format.h"
 
 #include <array>
-#include <cmath>
 
 #include "base/dtype.h"
+#include "formats/steps.h"
 
 namespace bitwright {
 namespace {
@@ -138,7 +138,7 @@ float largest_element(const Format& format) {
   const Element& element = format.element;
   if (element.is_float()) return largest_finite(element.minifloat);
   const auto largest = static_cast<float>((1 << (element.bits - 1)) - 1);
-  return format.scale_type == ScaleType::e8m0 ? std::ldexp(largest, 2 - element.bits) : largest;
+  return largest * integer_unit(format);
 }
 
 }  // namespace bitwright

@@ -42,7 +42,8 @@ GroupScale e4m3_scale(const Format& format, float peak, const GroupScale& outer)
   const float wanted = peak * (outer.multiplier * (1 / largest_element(format)));
   const auto byte = static_cast<std::uint8_t>(encode_minifloat(kE4m3, std::abs(wanted), true));
   const float scale = decode_minifloat(kE4m3, byte);
-  const float multiplier = std::min(1 / (scale * (1 / outer.multiplier)), kGreatestFloat);
+  const float multiplier = std::clamp(1 / (scale * (1 / outer.multiplier)),
+                                      std::numeric_limits<float>::denorm_min(), kGreatestFloat);
   return {multiplier, scale, middle_code(format.element), byte};
 }
 

@@ -105,6 +105,7 @@ struct Source {
     view.rows = random.integer(trial == 1 ? 0 : 1, is_long ? 3 : trial == 3 ? 150 : 20);
     view.columns = random.integer(trial == 2 ? 0 : 1, is_long ? 2400 : 150);
     if (trial == 1 || trial == 2) (trial == 1 ? view.rows : view.columns) = 0;
+    if (trial % 3 == 2) view.columns = round_up(view.columns, 128);
     const bool is_transposed = random.coin();
     if (is_transposed) view = view.transposed();
     view.column_stride = random.integer(0, 5) == 0 ? 2 : 1;

@@ -9,6 +9,7 @@
 #include <hwy/foreach_target.h>
 
 #include "kernels/encode/coders-inl.h"
+#include "kernels/encode/minifloat_x86-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace bitwright::HWY_NAMESPACE {
@@ -26,6 +27,96 @@ HWY_INLINE void prefetch_ahead(const float* x) { __builtin_prefetch(x + 2 * kChu
       },
       [](Ints a, Ints b) HWY_ATTR { return hn::Max(a, b); });
   return std::bit_cast<float>(hn::GetLane(hn::MaxOfLanes(kInts, peaks)));
+}
+
+// Types of 16 bits.
+
+constexpr hn::Rebind<std::uint16_t, hn::ScalableTag<float>> kHalves;
+using Halves = hn::Vec<decltype(kHalves)>;
+
+HWY_INLINE Halves load_halves(const void* source, Index count) {
+  if (count == kLanes) return hn::LoadU(kHalves, static_cast<const std::uint16_t*>(source));
+  std::uint16_t padded[kLanes] = {};
+  std::memcpy(padded, source, 2 * count);
+  return hn::LoadU(kHalves, padded);
+}
+
+HWY_INLINE void store_halves(Halves halves, void* target, Index count) {
+  if (count == kLanes) return hn::StoreU(halves, kHalves, static_cast<std::uint16_t*>(target));
+  std::uint16_t padded[kLanes];
+  hn::StoreU(halves, kHalves, padded);
+  std::memcpy(target, padded, 2 * count);
+}
+
+// A NaN keeps its sign alone.
+HWY_INLINE Floats with_plain_nan(Floats values, Floats results) {
+  const Ints plain = hn::Or(sign_bits(bits_of(values)), ints(kQuietNanBits));
+  return hn::IfThenElse(hn::Eq(values, values), results, from_bits(plain));
+}
+
+// Rounds to nearest, with ties to even.
+HWY_INLINE Floats with_mantissa(Floats values, int mantissa_bits) {
+  const int dropped = 23 - mantissa_bits;
+  const Ints parity = hn::And(shift_right(bits_of(values), ints(dropped)), ints(1));
+  const Ints raised = hn::Add(hn::Add(bits_of(values), ints((1 << (dropped - 1)) - 1)), parity);
+  return with_plain_nan(values, from_bits(hn::And(raised, ints(-(1 << dropped)))));
+}
+
+#if HWY_TARGET <= HWY_AVX2
+constexpr hn::Rebind<hwy::float16_t, hn::ScalableTag<float>> kFloat16s;
+
+HWY_INLINE Floats from_float16(Halves codes) {
+  const Floats values = hn::PromoteTo(kFloats, hn::BitCast(kFloat16s, codes));
+  return with_plain_nan(values, values);
+}
+HWY_INLINE Halves to_float16(Floats values) {
+  return hn::BitCast(kHalves, hn::DemoteTo(kFloat16s, with_plain_nan(values, values)));
+}
+#else  // Highway's stand-ins for these instructions neither round to even nor keep infinities.
+HWY_INLINE Floats from_float16(Halves codes) {
+  std::uint16_t narrow[kLanes];
+  float wide[kLanes];
+  hn::StoreU(codes, kHalves, narrow);
+  decode_float16(narrow, wide, kLanes);
+  return with_plain_nan(load(wide), load(wide));
+}
+HWY_INLINE Halves to_float16(Floats values) {
+  float wide[kLanes];
+  std::uint16_t narrow[kLanes];
+  store(values, wide);
+  encode_float16(wide, narrow, kLanes);
+  return hn::LoadU(kHalves, narrow);
+}
+#endif
+
+[[gnu::flatten]] void widen(const MatrixView& source, float* y, Index y_stride) {
+  const auto run = [&]<class T>(const T* x, const auto& convert) HWY_ATTR {
+    for (Index row = source.rows; row > 0; --row, x += source.row_stride, y += y_stride) {
+      for_each_vector(source.columns, [&](Index i, auto count) HWY_ATTR {
+        __builtin_prefetch(x + i + source.rows * source.row_stride, 0,
+                           2);  // what the next call is likely to read
+        store(convert(x + i, count), y + i, count);
+      });
+    }
+  };
+  if (source.dtype == DType::f32) {
+    return run(static_cast<const float*>(source.data),
+               [](const float* x, auto count) HWY_ATTR { return load(x, count); });
+  }
+  const bool is_float16 = source.dtype == DType::f16;
+  run(static_cast<const std::uint16_t*>(source.data), [&](const std::uint16_t* x, Index count) HWY_ATTR {
+    const Halves codes = load_halves(x, count);
+    return is_float16 ? from_float16(codes) : from_bits(hn::ShiftLeft<16>(hn::PromoteTo(kInts, codes)));
+  });
+}
+
+[[gnu::flatten]] void narrow(const float* x, DType dtype, std::uint16_t* codes, Index n) {
+  for_each_vector(n, [&](Index i, auto count) HWY_ATTR {
+    const Floats values = load(x + i, count);
+    if (dtype == DType::f16) return store_halves(to_float16(values), codes + i, count);
+    const Ints upper = shift_right(bits_of(with_mantissa(values, kBfloat16.mantissa_bits)), ints(16));
+    store_halves(hn::DemoteTo(kHalves, upper), codes + i, count);
+  });
 }
 
 // Before the scales.
@@ -74,16 +165,8 @@ HWY_INLINE void butterflies(Floats* run) {
 }
 
 [[gnu::flatten]] void round_mantissa(const float* x, int mantissa_bits, float* y, Index n) {
-  const int dropped = 23 - mantissa_bits;
-  for_each_vector(n, [&](Index i, auto count) HWY_ATTR {
-    const Floats values = load(x + i, count);
-    const Ints magnitude = hn::Min(magnitude_bits(values), ints(kQuietNanBits));
-    const Ints parity = hn::And(shift_right(magnitude, ints(dropped)), ints(1));
-    const Ints raised = hn::Add(hn::Add(magnitude, ints((1 << (dropped - 1)) - 1)), parity);
-    const Ints rounded = hn::IfThenElse(hn::Gt(magnitude, ints(kExponentMask)), ints(kQuietNanBits),
-                                        hn::And(raised, ints(-(1 << dropped))));
-    store(from_bits(hn::Or(rounded, sign_bits(bits_of(values)))), y + i, count);
-  });
+  for_each_vector(n, [&](Index i, auto count)
+                         HWY_ATTR { store(with_mantissa(load(x + i, count), mantissa_bits), y + i, count); });
 }
 
 [[gnu::flatten]] void pack_first_stage(const Format& format, const float* x, float* y, Index n) {
@@ -140,16 +223,17 @@ HWY_INLINE Ints block_peaks(const Chunk& chunk, Index first_block, Index length)
     if (length == 32) return peaks_of_whole_blocks<32>(chunk.values + first_block * 32);
   }
   Ints lanes[kLanes];
-  for (Index block = 0; block < kLanes; ++block) {
-    const Index begin = (first_block + block) * length;
-    Ints most = ints(0);
-    for (Index row = 0; row < chunk.rows && begin < chunk.columns; ++row) {
-      const float* const x = chunk.values + row * chunk.stride + begin;
-      for_each_vector(std::min(length, chunk.columns - begin), [&](Index i, auto count) HWY_ATTR {
-        most = hn::Max(most, magnitude_bits(load(x + i, count)));
+  for (Ints& most : lanes) most = ints(0);
+  for (Index row = 0; row < chunk.rows; ++row) {
+    const float* const x = chunk.values + row * chunk.stride + first_block * length;
+    const Index n = std::min(kLanes * length, chunk.columns - first_block * length);
+    for (Index block = 0; block * length < n; ++block) {
+      Ints most = lanes[block];
+      for_each_vector(std::min(length, n - block * length), [&](Index i, auto count) HWY_ATTR {
+        most = hn::Max(most, magnitude_bits(load(x + block * length + i, count)));
       });
+      lanes[block] = most;
     }
-    lanes[block] = most;
   }
   return fold_maxima<kLanes>(lanes);
 }
@@ -183,7 +267,8 @@ HWY_INLINE LaneScales e4m3_scales(const Coding& coding, Ints peaks, float outer_
   const Floats wanted = hn::Mul(from_bits(peaks), splat(outer_multiplier * (1 / coding.largest)));
   const Floats scales = e4m3.nearest_value(wanted);
   const Floats multipliers = hn::Div(splat(1), hn::Mul(scales, splat(1 / outer_multiplier)));
-  return {hn::Min(multipliers, greatest_float()), scales, e4m3.nearest_code(wanted)};
+  const Floats least = splat(std::numeric_limits<float>::denorm_min());
+  return {clamp(multipliers, least, greatest_float()), scales, e4m3.nearest_code(wanted)};
 }
 
 HWY_INLINE LaneScales float_scales(const Coding& coding, Ints peaks) {
@@ -196,9 +281,23 @@ HWY_INLINE LaneScales float_scales(const Coding& coding, Ints peaks) {
   return {multipliers, hn::Div(splat(1), multipliers), ints(0)};
 }
 
+HWY_INLINE LaneScales integer_scales(const Coding& coding, Ints peaks) {
+  const Floats least = splat(std::max(coding.format.min_scale, std::numeric_limits<float>::min()));
+  const Floats scales = hn::Max(hn::Div(from_bits(peaks), splat(coding.largest)), least);
+  return {hn::Div(splat(1), scales), scales, ints(0)};
+}
+
 HWY_INLINE LaneScales shared_exponents(Ints peaks) {
   const Floats exponents = from_bits(hn::And(peaks, ints(kExponentMask)));
   return {exponents, exponents, hn::ShiftRight<23>(peaks)};
+}
+
+HWY_INLINE LaneScales scales_for(const Coding& coding, Ints peaks, float outer_multiplier) {
+  const ScaleType type = coding.format.scale_type;
+  if (type == ScaleType::e8m0) return e8m0_scales(coding, peaks);
+  if (type == ScaleType::e4m3) return e4m3_scales(coding, peaks, outer_multiplier);
+  if (type == ScaleType::shared_exponent) return shared_exponents(peaks);
+  return coding.format.element.is_float() ? float_scales(coding, peaks) : integer_scales(coding, peaks);
 }
 
 [[gnu::flatten]] bool choose_scales(const Coding& coding, const Chunk& chunk, float outer_multiplier,
@@ -209,10 +308,7 @@ HWY_INLINE LaneScales shared_exponents(Ints peaks) {
     const Ints peaks = block_peaks(chunk, first, coding.format.block);
     if (type != ScaleType::shared_exponent && !hn::AllTrue(kInts, hn::Lt(peaks, ints(kExponentMask))))
       return false;
-    const LaneScales chosen = type == ScaleType::e8m0   ? e8m0_scales(coding, peaks)
-                              : type == ScaleType::e4m3 ? e4m3_scales(coding, peaks, outer_multiplier)
-                              : type == ScaleType::shared_exponent ? shared_exponents(peaks)
-                                                                   : float_scales(coding, peaks);
+    const LaneScales chosen = scales_for(coding, peaks, outer_multiplier);
     store(chosen.multipliers, scales.multipliers + first);
     store(chosen.scales, scales.scales + first);
     store(chosen.bytes, scales.bytes + first);
@@ -237,10 +333,6 @@ HWY_INLINE LaneScales shared_exponents(Ints peaks) {
 
 // The elements.
 
-HWY_INLINE MinifloatCoder minifloat_coder(const Coding& coding) {
-  return {coding.format.element.minifloat, coding.largest, coding.format.scale_type == ScaleType::e4m3};
-}
-
 template <class Body>
 HWY_INLINE void with_coder(const Coding& coding, const Body& body) {
   if (coding.format.element.is_float()) return body(minifloat_coder(coding));
@@ -257,45 +349,51 @@ HWY_INLINE Floats random_fractions(std::uint32_t key, Index first) {
   return hn::Mul(to_floats(hn::BitCast(kInts, hn::ShiftRight<24>(bits))), splat(1.0F / 256));
 }
 
-constexpr hn::Rebind<std::uint16_t, hn::ScalableTag<float>> kHalfWords;
-
-void encode_16_bits(const Coding& coding, const float* x, const ChunkScales& scales, std::uint8_t* codes,
-                    Index n) {
-  const IntegerCoder coder(coding);
-  for_each_vector(n, [&](Index i, auto count) HWY_ATTR {
-    std::uint16_t narrow[kLanes];
-    const Ints wide = coder.encode(load(x + i, count), {scales, i >> coding.block_shift});
-    hn::StoreU(hn::DemoteTo(kHalfWords, wide), kHalfWords, narrow);
-    std::memcpy(codes + 2 * i, narrow, 2 * count);
-  });
-}
-
-void decode_16_bits(const Coding& coding, const std::uint8_t* codes, const ChunkScales& scales, float* y,
-                    Index n) {
-  const IntegerCoder coder(coding);
-  for_each_vector(n, [&](Index i, auto count) HWY_ATTR {
-    std::uint16_t narrow[kLanes] = {};
-    std::memcpy(narrow, codes + 2 * i, 2 * count);
-    const Ints wide = hn::PromoteTo(kInts, hn::LoadU(kHalfWords, narrow));
-    store(coder.decode(wide, {scales, i >> coding.block_shift}), y + i, count);
-  });
+// Returns how many of the values it has encoded.
+HWY_INLINE Index encode_minifloats_in_fours([[maybe_unused]] const Coding& coding,
+                                            [[maybe_unused]] const float* x,
+                                            [[maybe_unused]] const ChunkScales& scales,
+                                            [[maybe_unused]] std::uint8_t* codes, [[maybe_unused]] Index n) {
+  Index done = 0;
+#if HWY_TARGET <= HWY_AVX2
+  const PackingMinifloatCoder coder(coding);
+  const int shift = coding.block_shift;
+  for (; done + 4 * kLanes <= n; done += 4 * kLanes) {
+#pragma GCC unroll 4
+    for (Index line = 0; line < 4 * kLanes; line += 16) prefetch_ahead(x + done + line);
+    const float* const multipliers = scales.multipliers + (done >> shift);
+    const auto multiplier = [&](Index k)
+                                HWY_ATTR { return splat(multipliers[k * kLanes / 16 * 16 >> shift]); };
+    hn::StoreU(coder.encode(x + done, multiplier), kBytes, codes + done);
+  }
+#endif
+  return done;
 }
 
 [[gnu::flatten]] void encode(const Coding& coding, const float* x, const ChunkScales& scales,
                              std::uint32_t random_key, std::uint8_t* codes, Index n) {
-  if (coding.format.element.bits == 16) return encode_16_bits(coding, x, scales, codes, n);
   const int shift = coding.block_shift;
+  if (coding.format.element.bits == 16) {
+    const IntegerCoder coder(coding);
+    return for_each_vector(n, [&](Index i, auto count) HWY_ATTR {
+      store_halves(hn::DemoteTo(kHalves, coder.encode(load(x + i, count), {scales, i >> shift})),
+                   codes + 2 * i, count);
+    });
+  }
   if (coding.format.rounding == CodeRounding::stochastic) {
     const MinifloatCoder coder = minifloat_coder(coding);
     return store_codes(n, codes, [&](Index i, auto count) HWY_ATTR {
-      const Floats scaled = hn::Mul(load(x + i, count), splat(scales.multipliers[i >> shift]));
-      return coder.random_code(scaled, random_fractions(random_key, i));
+      return coder.random_code(coder.scale(load(x + i, count), {scales, i >> shift}),
+                               random_fractions(random_key, i));
     });
   }
+  const Index done =
+      coding.format.element.is_float() ? encode_minifloats_in_fours(coding, x, scales, codes, n) : 0;
+  if (done == n) return;
   with_coder(coding, [&](const auto& coder) HWY_ATTR {
-    store_codes(n, codes, [&](Index i, auto count) HWY_ATTR {
+    store_codes(n - done, codes + done, [&](Index i, auto count) HWY_ATTR {
       prefetch_ahead(x + i);
-      return coder.encode(load(x + i, count), {scales, i >> shift});
+      return coder.encode(load(x + done + i, count), {scales, (done + i) >> shift});
     });
   });
 }
@@ -303,8 +401,14 @@ void decode_16_bits(const Coding& coding, const std::uint8_t* codes, const Chunk
 [[gnu::flatten]] void decode(const Coding& coding, const std::uint8_t* codes, const ChunkScales& scales,
                              float* y, Index n) {
   const Element& element = coding.format.element;
-  if (element.bits == 16) return decode_16_bits(coding, codes, scales, y, n);
   const int shift = coding.block_shift;
+  if (element.bits == 16) {
+    const IntegerCoder coder(coding);
+    return for_each_vector(n, [&](Index i, auto count) HWY_ATTR {
+      store(coder.decode(hn::PromoteTo(kInts, load_halves(codes + 2 * i, count)), {scales, i >> shift}),
+            y + i, count);
+    });
+  }
   const auto run = [&](const auto& decoder) HWY_ATTR {
     for_each_vector(n, [&](Index i, auto count) HWY_ATTR {
       store(decoder.decode(load(codes + i, count), {scales, i >> shift}), y + i, count);
@@ -333,17 +437,30 @@ constexpr std::uint64_t low_bits_of_fields(int width, int kept) {
   return ones * ((std::uint64_t{1} << kept) - 1);
 }
 
+constexpr hn::ScalableTag<std::uint64_t> kLongs;
+constexpr auto kLongCodes = static_cast<Index>(8 * hn::MaxLanes(kLongs));
+using Longs = hn::Vec<decltype(kLongs)>;
+
 // Closes the gap between the two halves of each field of `kWidth` bits, whose low `used` bits are in use.
 template <int kWidth>
-HWY_INLINE std::uint64_t close_gaps(std::uint64_t word, int used) {
-  constexpr std::uint64_t kLowHalves = low_bits_of_fields(kWidth, kWidth / 2);
-  return (word & kLowHalves) | (word & ~kLowHalves) >> (kWidth / 2 - used);
+HWY_INLINE Longs close_gaps(Longs words, int used) {
+  const Longs low = hn::Set(kLongs, low_bits_of_fields(kWidth, kWidth / 2));
+  return hn::Or(hn::And(low, words), hn::AndNot(low, words) >> hn::Set(kLongs, kWidth / 2 - used));
 }
 
 template <int kWidth>
-HWY_INLINE std::uint64_t open_gaps(std::uint64_t word, int used) {
-  const std::uint64_t low = low_bits_of_fields(kWidth, used);
-  return (word & low) | (word & ~low) << (kWidth / 2 - used);
+HWY_INLINE Longs open_gaps(Longs words, int used) {
+  const Longs low = hn::Set(kLongs, low_bits_of_fields(kWidth, used));
+  return hn::Or(hn::And(low, words), hn::AndNot(low, words) << hn::Set(kLongs, kWidth / 2 - used));
+}
+
+// Changes the words that hold the codes from `begin` to `end`, and perhaps a few more.
+template <class Change>
+HWY_INLINE void change_words(std::uint8_t* codes, Index begin, Index end, const Change& change) {
+  for (Index i = begin; i < end; i += kLongCodes) {
+    auto* const words = reinterpret_cast<std::uint64_t*>(codes + i);
+    hn::StoreU(change(hn::LoadU(kLongs, words)), kLongs, words);
+  }
 }
 
 // Copies a whole word where that stays within the `room` bytes that are left.
@@ -359,8 +476,8 @@ constexpr hn::ScalableTag<std::int16_t> kPairs;
 constexpr hn::Rebind<std::uint8_t, hn::ScalableTag<std::int16_t>> kPackedPairs;
 constexpr auto kPairCodes = static_cast<Index>(2 * hn::MaxLanes(kPairs));
 
-void pack(std::uint8_t* codes, int bits, std::uint8_t* packed, Index n) {
-  std::fill(codes + n, codes + round_up(n, 8), 0);
+[[gnu::flatten]] void pack(std::uint8_t* codes, int bits, std::uint8_t* packed, Index n) {
+  std::fill(codes + n, codes + round_up(n, kLongCodes), 0);
   const bool is_vectorized = bits == 4 && kPairCodes >= 8;
   Index i = 0;
   for (; is_vectorized && i + kPairCodes <= n; i += kPairCodes) {
@@ -368,16 +485,15 @@ void pack(std::uint8_t* codes, int bits, std::uint8_t* packed, Index n) {
     const auto joined = hn::And(hn::Or(pairs, hn::ShiftRight<4>(pairs)), hn::Set(kPairs, 0xFF));
     hn::StoreU(hn::DemoteTo(kPackedPairs, joined), kPackedPairs, packed + i / 2);
   }
+  change_words(codes, i, n, [&](Longs words) HWY_ATTR {
+    return close_gaps<64>(close_gaps<32>(close_gaps<16>(words, bits), 2 * bits), 4 * bits);
+  });
   const Index bytes = ceil_div(n * bits, 8);
-  for (Index place = i / 8 * bits; i < n; i += 8, place += bits) {
-    std::uint64_t word = 0;
-    std::memcpy(&word, codes + i, 8);
-    word = close_gaps<64>(close_gaps<32>(close_gaps<16>(word, bits), 2 * bits), 4 * bits);
-    copy_word(packed + place, &word, bytes - place);
-  }
+  for (Index place = i / 8 * bits; i < n; i += 8, place += bits)
+    copy_word(packed + place, codes + i, bytes - place);
 }
 
-void unpack(const std::uint8_t* packed, int bits, std::uint8_t* codes, Index n) {
+[[gnu::flatten]] void unpack(const std::uint8_t* packed, int bits, std::uint8_t* codes, Index n) {
   const bool is_vectorized = bits == 4 && kPairCodes >= 8;
   Index i = 0;
   for (; is_vectorized && i + kPairCodes <= n; i += kPairCodes) {
@@ -385,19 +501,19 @@ void unpack(const std::uint8_t* packed, int bits, std::uint8_t* codes, Index n) 
     const auto pairs = hn::And(hn::Or(joined, hn::ShiftLeft<4>(joined)), hn::Set(kPairs, 0x0F0F));
     hn::StoreU(pairs, kPairs, reinterpret_cast<std::int16_t*>(codes + i));
   }
+  const Index begin = i;
   const Index bytes = ceil_div(n * bits, 8);
-  for (Index place = i / 8 * bits; i < n; i += 8, place += bits) {
-    std::uint64_t word = 0;
-    copy_word(&word, packed + place, bytes - place);
-    word &= low_bits_of_fields(64, 8 * bits);
-    word = open_gaps<16>(open_gaps<32>(open_gaps<64>(word, 4 * bits), 2 * bits), bits);
-    std::memcpy(codes + i, &word, 8);
-  }
+  for (Index place = i / 8 * bits; i < n; i += 8, place += bits)
+    copy_word(codes + i, packed + place, bytes - place);
+  change_words(codes, begin, n, [&](Longs words) HWY_ATTR {
+    const Longs used = hn::And(words, hn::Set(kLongs, low_bits_of_fields(64, 8 * bits)));
+    return open_gaps<16>(open_gaps<32>(open_gaps<64>(used, 4 * bits), 2 * bits), bits);
+  });
 }
 
-constexpr ChunkKernels kKernels = {peak,          rotate,        round_mantissa, pack_first_stage,
-                                   choose_scales, decode_scales, encode,         decode,
-                                   round,         pack,          unpack};
+constexpr ChunkKernels kKernels = {
+    peak,   widen,  narrow, rotate, round_mantissa, pack_first_stage, choose_scales, decode_scales,
+    encode, decode, round,  pack,   unpack};
 
 }  // namespace
 }  // namespace bitwright::HWY_NAMESPACE

@@ -18,7 +18,7 @@ struct Coding {
   /// Whether the loops serve the format: codes of at most 8 bits or int16, and blocks that divide a chunk.
   static bool serves(const Format& format);
 
-  Index blocks_in(Index n) const { return ceil_div(n, Index{1} << block_shift); }
+  Index blocks_in(Index n) const { return (n + (Index{1} << block_shift) - 1) >> block_shift; }
 
   const Format& format;
   float largest;    ///< element
@@ -48,6 +48,11 @@ struct ChunkKernels {
   /// The greatest magnitude of any number of values, or a NaN.
   float (*peak)(const float* x, Index n);
 
+  /// `read_row` for each row of a source whose rows are runs in memory.
+  void (*widen)(const MatrixView& source, float* y, Index y_stride);
+  /// Rounds to float16 or bfloat16.
+  void (*narrow)(const float* x, DType dtype, std::uint16_t* codes, Index n);
+
   /// `rotate_row`, with each NaN made positive.
   void (*rotate)(float* values, Index n);
   /// Rounds to a type that has float32's exponent, such as bfloat16, and keeps the result as float32.
@@ -55,8 +60,8 @@ struct ChunkKernels {
   /// The first stage of the device's packer. The `dev16` paths need bfloat16 values.
   void (*pack_first_stage)(const Format& format, const float* x, float* y, Index n);
 
-  /// For every scale but an integer's float32. Leaves out the zero points. Returns false, and nothing of use,
-  /// if a value is not finite; block floats never do.
+  /// For every scale but an integer's float32 by a rule other than the usual symmetric one. Leaves out the
+  /// zero points. Returns false, and nothing of use, if a value is not finite; block floats never do.
   bool (*choose_scales)(const Coding& coding, const Chunk& chunk, float outer_multiplier,
                         ChunkScales& scales);
   /// Fills `scales.scales` from stored bytes.

@@ -70,7 +70,7 @@ class MinifloatCoder {
   HWY_INLINE Floats nearest_value(Floats scaled) const {
     const Floats magnitude = saturate(scaled);
     const Floats rounder = from_bits(hn::Add(binade_of(magnitude), to_rounder_));
-    return hn::Or(hn::Sub(hn::Add(magnitude, rounder), rounder), from_bits(sign_of(scaled)));
+    return hn::Or(hn::Sub(hn::Add(magnitude, rounder), rounder), from_bits(sign_bits(bits_of(scaled))));
   }
 
   /// `fraction` is from 0 up to 1.
@@ -83,11 +83,12 @@ class MinifloatCoder {
     return assemble(scaled, binade, hn::ConvertTo(kInts, hn::Mul(raised, inverse_gap)));
   }
 
-  HWY_INLINE Ints encode(Floats x, const BlockOf& block) const {
-    return nearest_code(hn::Mul(x, block.multiplier()));
+  HWY_INLINE Floats scale(Floats x, const BlockOf& block) const {
+    return hn::Mul(hn::Add(x, zero_), block.multiplier());  // adding 0 clears a zero's sign, and -0 nothing
   }
+  HWY_INLINE Ints encode(Floats x, const BlockOf& block) const { return nearest_code(scale(x, block)); }
   HWY_INLINE Floats round(Floats x, const BlockOf& block) const {
-    return hn::Mul(nearest_value(hn::Mul(x, block.multiplier())), block.scale());
+    return hn::Mul(nearest_value(scale(x, block)), block.scale());
   }
 
  private:
@@ -96,11 +97,9 @@ class MinifloatCoder {
   HWY_INLINE Ints binade_of(Floats magnitude) const {
     return hn::Max(hn::And(bits_of(magnitude), ints(kExponentMask)), least_normal_);
   }
-  // Adding 0 clears the sign of a zero, and adding -0 changes nothing.
-  HWY_INLINE Ints sign_of(Floats scaled) const { return sign_bits(bits_of(hn::Add(scaled, zero_))); }
   HWY_INLINE Ints assemble(Floats scaled, Ints binade, Ints gaps) const {
     const Ints magnitude = hn::Add(shift_right(hn::Sub(binade, least_normal_), dropped_), gaps);
-    return hn::Or(magnitude, shift_right(sign_of(scaled), sign_shift_));
+    return hn::Or(magnitude, shift_right(sign_bits(bits_of(scaled)), sign_shift_));
   }
 
   Floats largest_;
@@ -111,6 +110,10 @@ class MinifloatCoder {
   Ints to_gap_;
   Ints sign_shift_;
 };
+
+HWY_INLINE MinifloatCoder minifloat_coder(const Coding& coding) {
+  return {coding.format.element.minifloat, coding.largest, coding.format.scale_type == ScaleType::e4m3};
+}
 
 class MinifloatDecoder {
  public:

@@ -13,33 +13,37 @@ constexpr Index kTaskValues = Index{1} << 15;
 // Rows of a transposed source are gathered this many at a time, which uses whole cache lines of it.
 constexpr Index kGatheredRows = 32;
 
-void widen(const MatrixView& source, Index place, float* values, Index n) {
-  if (source.dtype == DType::f32) {
-    std::copy_n(static_cast<const float*>(source.data) + place, n, values);
-  } else {
-    const auto convert = source.dtype == DType::bf16 ? decode_bfloat16 : decode_float16;
-    convert(static_cast<const std::uint16_t*>(source.data) + place, values, n);
+bool is_transposed(const MatrixView& source) { return source.column_stride != 1 && source.row_stride == 1; }
+
+MatrixView rows_of(MatrixView source, Index first, Index rows) {
+  const Index element_bytes = source.dtype == DType::f32 ? 4 : 2;
+  source.data = static_cast<const std::byte*>(source.data) + first * source.row_stride * element_bytes;
+  source.rows = rows;
+  return source;
+}
+
+// For at most `kGatheredRows` rows. Their columns are widened a few at a time, and transposed in the cache.
+void gather_transposed(const MatrixView& source, float* values, Index stride, Isa isa) {
+  constexpr Index kColumns = 32;
+  alignas(kCacheLine) float pieces[kColumns * kGatheredRows];
+  for (Index first = 0; first < source.columns; first += kColumns) {
+    const Index columns = std::min(kColumns, source.columns - first);
+    chunk_kernels(isa).widen(rows_of(source.transposed(), first, columns), pieces, kGatheredRows);
+    vector_kernels(isa).transpose(pieces, kGatheredRows, values + first, stride, columns, source.rows);
   }
 }
 
-// For a source whose columns are runs in memory. Short pieces of them are widened, then transposed.
-void gather_transposed(const MatrixView& source, Index first_row, Index rows, float* values, Index stride,
-                       Isa isa) {
-  constexpr Index kColumns = 16;
-  alignas(kCacheLine) float pieces[kColumns * kGatheredRows];
-  const Index element_bytes = source.dtype == DType::f32 ? 4 : 2;
-  for (Index first = 0; first < source.columns; first += kColumns) {
-    const Index columns = std::min(kColumns, source.columns - first);
-    for (Index i = 0; i < columns; ++i) {
-      const Index place = (first + i) * source.column_stride + first_row;
-      // No prefetcher follows steps of a whole row.
-      const auto* const ahead = static_cast<const std::byte*>(source.data) +
-                                (place + kColumns * source.column_stride) * element_bytes;
-      for (Index byte = 0; byte <= rows * element_bytes; byte += kCacheLine)
-        __builtin_prefetch(ahead + byte, 0, 2);
-      widen(source, place, pieces + i * kGatheredRows, rows);
+// `read_row` for every row.
+void gather(const MatrixView& source, float* values, Index stride, Isa isa) {
+  if (source.column_stride == 1) {
+    chunk_kernels(isa).widen(source, values, stride);
+  } else if (is_transposed(source)) {
+    for (Index row = 0; row < source.rows; row += kGatheredRows) {
+      gather_transposed(rows_of(source, row, std::min(kGatheredRows, source.rows - row)),
+                        values + row * stride, stride, isa);
     }
-    vector_kernels(isa).transpose(pieces, kGatheredRows, values + first, stride, columns, rows);
+  } else {
+    for (Index row = 0; row < source.rows; ++row) read_row(source, row, values + row * stride);
   }
 }
 
@@ -54,7 +58,8 @@ class SourceRows {
         columns_(encoded_columns(format, source.columns)),
         buffers_(threads) {
     const Index wanted = ceil_div(kTaskValues, std::max<Index>(columns_, 1));
-    task_rows_ = round_up(is_transposed() ? round_up(wanted, kGatheredRows) : wanted, format.block_rows());
+    task_rows_ =
+        round_up(is_transposed(source) ? round_up(wanted, kGatheredRows) : wanted, format.block_rows());
   }
 
   const RowCoder& coder() const { return coder_; }
@@ -68,10 +73,10 @@ class SourceRows {
       return {static_cast<const float*>(source_.data) + first * source_.row_stride, source_.row_stride, first,
               rows};
     }
-    const Index stride =
-        round_up(columns_, 16) | 16;  // an odd number of lines, so that rows share no cache set
+    // Long rows start an odd number of cache lines apart, so that they do not crowd into the same sets.
+    const Index stride = columns_ < kChunk ? columns_ : round_up(columns_, 16) | 16;
     auto* const values = reinterpret_cast<float*>(buffers_[thread].reserve(rows * stride * sizeof(float)));
-    gather(first, rows, values, stride);
+    gather(rows_of(source_, first, rows), values, stride, isa_);
     for (Index i = 0; i < rows; ++i) coder_.prepare(nominal_, values + i * stride, source_.columns);
     return {values, stride, first, rows};
   }
@@ -95,21 +100,6 @@ class SourceRows {
   }
 
  private:
-  bool is_transposed() const { return source_.column_stride != 1 && source_.row_stride == 1; }
-
-  void gather(Index first, Index rows, float* values, Index stride) const {
-    for (Index i = 0; i < rows; i += is_transposed() ? kGatheredRows : 1) {
-      if (is_transposed()) {
-        gather_transposed(source_, first + i, std::min(kGatheredRows, rows - i), values + i * stride, stride,
-                          isa_);
-      } else if (source_.column_stride == 1) {
-        widen(source_, (first + i) * source_.row_stride, values + i * stride, source_.columns);
-      } else {
-        read_row(source_, first + i, values + i * stride);
-      }
-    }
-  }
-
   RowCoder coder_;
   MatrixView source_;
   DType nominal_;
@@ -122,7 +112,7 @@ class SourceRows {
 // Unless the values are rotated their order does not matter, so they are read as they lie.
 Range range_of_source(ThreadPool& pool, const Format& format, const MatrixView& source, DType nominal,
                       Isa isa) {
-  const bool turns = !format.hadamard && source.column_stride != 1 && source.row_stride == 1;
+  const bool turns = !format.hadamard && is_transposed(source);
   return SourceRows(format, turns ? source.transposed() : source, nominal, pool.threads(), isa).range(pool);
 }
 
@@ -140,23 +130,14 @@ void encode_into(ThreadPool& pool, const MatrixView& source, Encoded& target, co
   check_source(source, target, settings);
   const Format& format = target.format;
   const DType nominal = nominal_type(source, settings);
-  const bool scales_tensor = format.has_outer_scale() && format.per == Grouping::tensor;
-  const bool scales_rows = format.has_outer_scale() && format.per == Grouping::row;
-  const Range tensor_range = scales_tensor ? range_of_source(pool, format, source, nominal, isa) : Range{};
-  const GroupScale tensor_scale =
-      scales_tensor ? store_outer_scale(target, 0, tensor_range, settings) : GroupScale{};
-
+  MeasuredScale tensor;
+  if (format.has_outer_scale() && format.per == Grouping::tensor) {
+    tensor.range = range_of_source(pool, format, source, nominal, isa);
+    tensor.scale = store_outer_scale(target, 0, tensor.range, settings);
+  }
   SourceRows rows(format, source, nominal, pool.threads(), isa);
   pool.run(rows.tasks(), [&](Index task, int thread) {
-    const Band all = rows.read(task, thread);
-    for (Index i = 0; i < all.rows; i += format.block_rows()) {
-      const Band band{all.values + i * all.stride, all.stride, all.first_row + i,
-                      std::min(format.block_rows(), all.rows - i)};
-      const Range range = scales_rows ? rows.coder().range(band.values, target.columns) : tensor_range;
-      const GroupScale outer =
-          scales_rows ? store_outer_scale(target, band.first_row, range, settings) : tensor_scale;
-      rows.coder().encode(band, outer, range, settings.draw, target);
-    }
+    rows.coder().encode(rows.read(task, thread), tensor, settings, target);
   });
 }
 

@@ -21,8 +21,9 @@ void round_to_type(const ChunkKernels& kernels, const Minifloat& type, const flo
   } else if (type == kFloat16) {
     std::uint16_t codes[kChunk];
     for (Index first = 0; first < n; first += kChunk) {
-      encode_float16(x + first, codes, std::min(kChunk, n - first));
-      decode_float16(codes, y + first, std::min(kChunk, n - first));
+      const Index length = std::min(kChunk, n - first);
+      kernels.narrow(x + first, DType::f16, codes, length);
+      kernels.widen({codes, DType::f16, 1, length}, y + first, 0);
     }
   } else {
     kernels.round_mantissa(x, type.mantissa_bits, y, n);
@@ -35,12 +36,24 @@ void set_scale(ChunkScales& scales, Index block, const GroupScale& scale) {
   scales.zero_points[block] = scale.zero_point;
 }
 
+// `block_scale_row`, which divides, only where it is needed.
+Index scale_row(const Encoded& encoded, Index row) {
+  return encoded.format.is_tiled ? encoded.block_scale_row(row) : row;
+}
+
+// Whether `ChunkKernels::choose_scales` knows the rule.
+bool has_vectorized_scales(const Format& format) {
+  if (!format.element.is_integer() || format.has_byte_scales()) return true;
+  return format.scale_rule == ScaleRule::symmetric && format.scale_type == ScaleType::f32 &&
+         format.scale_fit == ScaleFit::usual;
+}
+
 // Stores the scales of the blocks from `first_block`, in each row of scales that the band has.
 void store_scales(const ChunkScales& scales, Index first_row, Index first_block, Index blocks,
                   Encoded& target) {
   const Format& format = target.format;
-  const Index end = target.block_scale_row(first_row + format.block_rows());
-  for (Index row = target.block_scale_row(first_row); row < end; ++row) {
+  const Index end = scale_row(target, first_row + format.block_rows());
+  for (Index row = scale_row(target, first_row); row < end; ++row) {
     const Index place = row * target.block_scales.shape()[1] + first_block;
     if (format.has_byte_scales()) {
       std::memcpy(target.block_scales.bytes() + place, scales.bytes, blocks);
@@ -92,8 +105,7 @@ Range RowCoder::range(const float* x, Index n) const {
 void RowCoder::cast(const float* x, std::byte* codes, Index n) const {
   const Minifloat& type = format_.element.minifloat;
   if (format_.element.bits > 16) return round_to_type(kernels_, type, x, reinterpret_cast<float*>(codes), n);
-  const auto narrow = type == kFloat16 ? encode_float16 : encode_bfloat16;
-  narrow(x, reinterpret_cast<std::uint16_t*>(codes), n);
+  kernels_.narrow(x, type == kFloat16 ? DType::f16 : DType::bf16, reinterpret_cast<std::uint16_t*>(codes), n);
 }
 
 // Returns false if a value is not finite. Without blocks, the outer range has said that none is.
@@ -103,11 +115,11 @@ bool RowCoder::choose_scales(const Chunk& chunk, const GroupScale& outer, ChunkS
     return true;
   }
   const Index blocks = coding_->blocks_in(chunk.columns);
-  if (!format_.element.is_integer() || format_.has_byte_scales()) {
+  if (has_vectorized_scales(format_)) {
     if (format_.element.is_integer()) std::fill_n(scales.zero_points, blocks, middle_code(format_.element));
     return kernels_.choose_scales(*coding_, chunk, outer.multiplier, scales);
   }
-  for (Index block = 0; block < blocks; ++block) {  // integers have too many rules to vectorize each
+  for (Index block = 0; block < blocks; ++block) {
     const Index begin = block * format_.block;
     const Index length = std::min(format_.block, chunk.columns - begin);
     Range whole;
@@ -120,15 +132,24 @@ bool RowCoder::choose_scales(const Chunk& chunk, const GroupScale& outer, ChunkS
   return true;
 }
 
-bool RowCoder::encode_chunks(const Band& band, const GroupScale& outer, std::uint64_t draw,
+// Short rows that follow one another in memory, and end with a block, can fill chunks together.
+bool RowCoder::joins_rows(const Band& rows, Index columns) const {
+  const bool is_by_row = format_.has_outer_scale() && format_.per == Grouping::row;
+  return rows.stride == columns && columns % std::max<Index>(format_.block, 8) == 0 && !is_by_row &&
+         !format_.is_tiled && format_.rounding == CodeRounding::nearest;
+}
+
+// Returns false if it needs the reference's help. `length` is that of a row, or of several that are joined.
+bool RowCoder::encode_chunks(const Band& band, Index length, const MeasuredScale& outer, std::uint64_t draw,
                              Encoded& target) const {
+  if (!coding_ || (!format_.has_blocks() && !std::isfinite(peak_of(outer.range)))) return false;
   const int bits = format_.element.bits;
   const bool is_random = format_.rounding == CodeRounding::stochastic;
   ChunkScales scales;
   alignas(64) std::uint8_t unpacked[kChunk];
-  for (Index first = 0; first < target.columns; first += kChunk) {
-    const Index n = std::min(kChunk, target.columns - first);
-    if (!choose_scales({band.values + first, n, band.rows, band.stride}, outer, scales)) return false;
+  for (Index first = 0; first < length; first += kChunk) {
+    const Index n = std::min(kChunk, length - first);
+    if (!choose_scales({band.values + first, n, band.rows, band.stride}, outer.scale, scales)) return false;
     if (format_.has_blocks()) {
       store_scales(scales, band.first_row, first >> coding_->block_shift, coding_->blocks_in(n), target);
     }
@@ -145,13 +166,27 @@ bool RowCoder::encode_chunks(const Band& band, const GroupScale& outer, std::uin
   return true;
 }
 
-void RowCoder::encode(const Band& band, const GroupScale& outer, Range outer_range, std::uint64_t draw,
+void RowCoder::encode(const Band& rows, const MeasuredScale& tensor, const EncodeSettings& settings,
                       Encoded& target) const {
-  if (is_cast_)
-    return cast(band.values, target.codes.bytes() + band.first_row * target.row_bytes(), target.columns);
-  const bool is_finite = format_.has_blocks() || std::isfinite(peak_of(outer_range));
-  if (!coding_ || !is_finite || !encode_chunks(band, outer, draw, target))
-    encode_band(band, outer, draw, target);
+  const Index columns = target.columns;
+  if (joins_rows(rows, columns) && encode_chunks({rows.values, 0, rows.first_row, 1}, rows.rows * columns,
+                                                 tensor, settings.draw, target)) {
+    return;
+  }
+  for (Index i = 0; i < rows.rows; i += format_.block_rows()) {
+    const Band band{rows.values + i * rows.stride, rows.stride, rows.first_row + i,
+                    std::min(format_.block_rows(), rows.rows - i)};
+    MeasuredScale outer = tensor;
+    if (format_.has_outer_scale() && format_.per == Grouping::row) {
+      outer.range = range(band.values, columns);
+      outer.scale = store_outer_scale(target, band.first_row, outer.range, settings);
+    }
+    if (is_cast_) {
+      cast(band.values, target.codes.bytes() + band.first_row * target.row_bytes(), columns);
+    } else if (!encode_chunks(band, columns, outer, settings.draw, target)) {
+      encode_band(band, outer.scale, settings.draw, target);
+    }
+  }
 }
 
 // Fills in the scales and zero points of `n` columns from `first`.
@@ -161,7 +196,7 @@ void RowCoder::load_scales(const Encoded& encoded, Index row, Index first, Index
   Index place = format_.per == Grouping::row ? row : 0;
   scales.scales[0] = 1;
   if (format_.has_blocks()) {
-    place = encoded.block_scale_row(row) * encoded.block_scales.shape()[1] + (first >> coding_->block_shift);
+    place = scale_row(encoded, row) * encoded.block_scales.shape()[1] + (first >> coding_->block_shift);
     if (format_.has_byte_scales()) {
       kernels_.decode_scales(*coding_, &encoded.block_scales.values<std::uint8_t>()[place], blocks, scales);
     } else {
@@ -199,8 +234,8 @@ float RowCoder::decode(const Encoded& encoded, Index row, float* values) const {
   } else if (format_.element.bits > 16) {
     std::copy_n(codes, encoded.row_bytes(), reinterpret_cast<std::byte*>(values));
   } else {
-    const auto widen = format_.element.minifloat == kFloat16 ? decode_float16 : decode_bfloat16;
-    widen(reinterpret_cast<const std::uint16_t*>(codes), values, encoded.columns);
+    const DType dtype = format_.element.minifloat == kFloat16 ? DType::f16 : DType::bf16;
+    kernels_.widen({codes, dtype, 1, encoded.columns, encoded.columns}, values, 0);
   }
   return encoded.outer_scale(row);
 }

@@ -7,6 +7,12 @@
 
 namespace bitwright {
 
+/// An outer scale, and the range from which it was chosen.
+struct MeasuredScale {
+  Range range;
+  GroupScale scale;
+};
+
 class RowCoder {
  public:
   /// `format` must outlive this.
@@ -20,8 +26,8 @@ class RowCoder {
   /// A range that gives the same outer scale and the same peak as `range_of`.
   Range range(const float* x, Index n) const;
 
-  /// As `encode_band`. `outer_range` is that from which `outer` was chosen.
-  void encode(const Band& band, const GroupScale& outer, Range outer_range, std::uint64_t draw,
+  /// Encodes prepared rows, which are whole bands. `tensor` is for a format with one outer scale.
+  void encode(const Band& rows, const MeasuredScale& tensor, const EncodeSettings& settings,
               Encoded& target) const;
   /// As `decode_row`.
   float decode(const Encoded& encoded, Index row, float* values) const;
@@ -35,7 +41,9 @@ class RowCoder {
   void cast(const float* x, std::byte* codes, Index n) const;
   bool choose_scales(const Chunk& chunk, const GroupScale& outer, ChunkScales& scales) const;
   void load_scales(const Encoded& encoded, Index row, Index first, Index n, ChunkScales& scales) const;
-  bool encode_chunks(const Band& band, const GroupScale& outer, std::uint64_t draw, Encoded& target) const;
+  bool joins_rows(const Band& rows, Index columns) const;
+  bool encode_chunks(const Band& band, Index length, const MeasuredScale& outer, std::uint64_t draw,
+                     Encoded& target) const;
   void decode_chunks(const Encoded& encoded, Index row, float* values) const;
   float round_chunks(const float* x, float* y, Index n) const;
 
