@@ -71,7 +71,7 @@ std::vector<float> awkward_values(Random& random, Index count, bool is_finite) {
     if (kind == 3) value = random.coin() ? 0.0F : -0.0F;
     if (kind == 4) value = std::bit_cast<float>(static_cast<std::uint32_t>(random.integer(0, 0xFFFFFFFF)));
     if (!std::isfinite(value) && is_finite) value = std::numeric_limits<float>::max();
-    if (!is_finite && random.integer(0, 700) == 0) value = random.coin() ? -INFINITY : -NAN;
+    if (!is_finite && random.integer(0, count) < 2) value = random.coin() ? -INFINITY : -NAN;
   }
   return values;
 }
@@ -102,8 +102,8 @@ std::vector<std::uint32_t> row_bits(Index columns, FunctionRef<float(float*)> fi
 struct Source {
   Source(Random& random, int trial) {
     const bool is_long = trial % 4 == 0;
-    view.rows = random.integer(trial == 1 ? 0 : 1, is_long ? 3 : trial == 3 ? 150 : 20);
-    view.columns = random.integer(trial == 2 ? 0 : 1, is_long ? 2400 : 150);
+    view.rows = random.integer(trial == 1 ? 0 : 1, is_long ? 2 : trial == 3 ? 150 : 20);
+    view.columns = random.integer(trial == 2 ? 0 : 1, is_long ? 9000 : 150);
     if (trial == 1 || trial == 2) (trial == 1 ? view.rows : view.columns) = 0;
     if (trial % 3 == 2) view.columns = round_up(view.columns, 128);
     const bool is_transposed = random.coin();
@@ -157,7 +157,7 @@ TEST(Encode, RoundedRowsEqualTheReferenceEncodedAndDecoded) {
   Random random(2);
   for (const Format& format : formats_to_test()) {
     for (int trial = 0; trial < kTrials; ++trial) {
-      const Index n = random.integer(0, trial % 2 == 0 ? 2400 : 70);
+      const Index n = random.integer(0, trial % 4 == 0 ? 9000 : 300);
       const std::vector<float> x = awkward_values(random, n, trial % 5 != 4);
       Encoded encoded = allocate_encoded(format, 1, n);
       reference::encode_into(MatrixView::dense(x.data(), 1, n), encoded);
@@ -177,7 +177,7 @@ TEST(Encode, RoundedRowsEqualTheReferenceEncodedAndDecoded) {
 TEST(Encode, AnyBytesDecodeAsInTheReference) {
   Random random(3);
   for (const Format& format : formats_to_test()) {
-    Encoded encoded = allocate_encoded(format, 18, random.integer(1000, 1300));
+    Encoded encoded = allocate_encoded(format, format.is_tiled ? 18 : 2, random.integer(4000, 4500));
     for (Tensor* part : {&encoded.codes, &encoded.block_scales, &encoded.outer_scales}) {
       if (part->dtype() == DType::undefined) continue;
       std::generate_n(part->bytes(), part->byte_size(),

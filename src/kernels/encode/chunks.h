@@ -7,7 +7,7 @@
 
 namespace bitwright {
 
-inline constexpr Index kChunk = 1024;
+inline constexpr Index kChunk = 4096;
 inline constexpr Index kLeastTunedBlock = 16;
 inline constexpr Index kChunkBlocks = kChunk / kLeastTunedBlock;
 

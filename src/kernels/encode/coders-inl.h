@@ -8,34 +8,10 @@
 #define BITWRIGHT_CODERS_INL
 #endif
 
-#include <bit>
-#include <cmath>
-
-#include "kernels/encode/chunks.h"
-#include "kernels/vector/lanes-inl.h"
+#include "kernels/encode/bits-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace bitwright::HWY_NAMESPACE {
-
-inline constexpr hn::ScalableTag<std::uint32_t> kWords;
-using Words = hn::Vec<hn::ScalableTag<std::uint32_t>>;
-
-// The parts of a float32.
-inline constexpr std::int32_t kMagnitudeMask = 0x7FFFFFFF;
-inline constexpr std::int32_t kExponentMask = 0x7F800000;
-inline constexpr std::int32_t kFractionMask = 0x007FFFFF;
-inline constexpr std::int32_t kQuietNanBits = 0x7FC00000;
-
-HWY_INLINE Ints ints(std::int32_t value) { return hn::Set(kInts, value); }
-HWY_INLINE Ints bits_of(Floats values) { return hn::BitCast(kInts, values); }
-HWY_INLINE Floats from_bits(Ints bits) { return hn::BitCast(kFloats, bits); }
-/// As integers, magnitudes keep their order, and NaN comes after infinity.
-HWY_INLINE Ints magnitude_bits(Floats values) { return hn::And(bits_of(values), ints(kMagnitudeMask)); }
-HWY_INLINE Ints sign_bits(Ints bits) { return hn::AndNot(ints(kMagnitudeMask), bits); }
-/// Shifts zeros in. A vector of counts costs x86 half of what one count for all lanes does.
-HWY_INLINE Ints shift_right(Ints bits, Ints counts) {
-  return hn::BitCast(kInts, hn::BitCast(kWords, bits) >> hn::BitCast(kWords, counts));
-}
 
 /// The scales of one block.
 struct BlockOf {

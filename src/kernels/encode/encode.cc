@@ -74,7 +74,7 @@ class SourceRows {
               rows};
     }
     // Long rows start an odd number of cache lines apart, so that they do not crowd into the same sets.
-    const Index stride = columns_ < kChunk ? columns_ : round_up(columns_, 16) | 16;
+    const Index stride = columns_ < 1024 ? columns_ : round_up(columns_, 16) | 16;
     auto* const values = reinterpret_cast<float*>(buffers_[thread].reserve(rows * stride * sizeof(float)));
     gather(rows_of(source_, first, rows), values, stride, isa_);
     for (Index i = 0; i < rows; ++i) coder_.prepare(nominal_, values + i * stride, source_.columns);

@@ -16,6 +16,7 @@ namespace bitwright::HWY_NAMESPACE {
 
 inline constexpr hn::ScalableTag<std::uint16_t> kShorts;
 inline constexpr hn::ScalableTag<std::uint8_t> kBytes;
+inline constexpr hn::ScalableTag<std::int8_t> kSignedBytes;
 using Shorts = hn::Vec<hn::ScalableTag<std::uint16_t>>;
 using Bytes = hn::Vec<hn::ScalableTag<std::uint8_t>>;
 
@@ -46,8 +47,9 @@ class PackingMinifloatCoder {
     const Floats d = scaled(3);
     const Bytes magnitudes = hn::Min(narrow(magnitude_codes(a, b), magnitude_codes(c, d)), largest_code_);
     const Bytes signs = narrow(narrow(bits_of(a), bits_of(b)), narrow(bits_of(c), bits_of(d)));
-    const auto moved = hn::BitCast(kBytes, hn::MulHigh(hn::BitCast(kShorts, signs), sign_shift_));
-    const Bytes codes = hn::OrAnd(magnitudes, is_full_byte_ ? signs : moved, sign_bit_);
+    const auto is_negative = hn::Lt(hn::BitCast(kSignedBytes, signs), hn::Zero(kSignedBytes));
+    const Bytes codes =
+        hn::Or(magnitudes, hn::IfThenElseZero(hn::RebindMask(kBytes, is_negative), sign_bit_));
     return hn::BitCast(kBytes,
                        hn::TableLookupLanes(hn::BitCast(kInts, codes), hn::IndicesFromVec(kInts, order_)));
   }
@@ -61,12 +63,10 @@ class PackingMinifloatCoder {
         weights_(ints(1 << 16 | 1 << (7 - mantissa_bits))),
         code_shift_(hn::Set(kShorts, 1 << (9 + mantissa_bits))),
         least_code_(hn::Set(kShorts, (least_field + 23 - mantissa_bits) << mantissa_bits)),
-        sign_shift_(hn::Set(kShorts, (1 << (8 + coding.format.element.bits)) & 0xFFFF)),
         largest_code_(
             hn::Set(kBytes, hn::GetLane(minifloat_coder(coding).nearest_code(splat(coding.largest))))),
         sign_bit_(hn::Set(kBytes, 1 << (coding.format.element.bits - 1))),
-        order_(packed_order()),
-        is_full_byte_(coding.format.element.bits == 8) {}
+        order_(packed_order()) {}
 
   // Where each four codes lie after packing.
   static HWY_INLINE Ints packed_order() {
@@ -93,12 +93,31 @@ class PackingMinifloatCoder {
   Ints weights_;
   Shorts code_shift_;  // shifts right, as the upper half of a product
   Shorts least_code_;
-  Shorts sign_shift_;  // likewise
+
   Bytes largest_code_;
   Bytes sign_bit_;
   Ints order_;
-  bool is_full_byte_;
 };
+
+/// Returns how many of the `n` values it has encoded.
+HWY_INLINE Index encode_in_fours(const Coding& coding, const float* x, const ChunkScales& scales,
+                                 std::uint8_t* codes, Index n) {
+  const PackingMinifloatCoder coder(coding);
+  const Index prefetched = coding.format.has_blocks() ? kEarlyValues : 0;
+  const int shift = coding.block_shift;
+  Index done = 0;
+  for (; done + 4 * kLanes <= n; done += 4 * kLanes) {
+#pragma GCC unroll 4
+    for (Index i = 0; i < 4 * kLanes; i += kLineValues) {
+      if (done >= prefetched) prefetch_ahead(x + done + i);
+    }
+    prefetch_output(codes + done);
+    const float* const first = scales.multipliers + (done >> shift);
+    const auto multiplier = [&](Index k) HWY_ATTR { return splat(first[k * kLanes / 16 * 16 >> shift]); };
+    hn::StoreU(coder.encode(x + done, multiplier), kBytes, codes + done);
+  }
+  return done;
+}
 
 }  // namespace bitwright::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
