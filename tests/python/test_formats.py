@@ -61,7 +61,7 @@ def test_codes_and_scales_are_transformer_engines(file):
         q = Quantizer(**options_in(vectors, file, name)).quantize(x)
         parts = {"codes": q.data, "scale": q.scale, "codes_t": q.data_t, "scale_t": q.scale_t}
         if file.startswith("nvfp4"):
-            parts |= {"amax_row": q.AMAX_ROW, "amax_col": q.AMAX_COL}
+            parts |= {"amax_row": q.amax_row, "amax_col": q.amax_col}
         for suffix, part in parts.items():
             assert_array_equal(part, vectors[f"{name}_{suffix}"], f"{name}_{suffix}", strict=True)
 
