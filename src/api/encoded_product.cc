@@ -43,26 +43,6 @@ float least_block_scale(const Encoded& encoded, Index row) {
   return magnitudes_of(encoded.block_scales.values<float>().subspan(first, blocks)).least;
 }
 
-// The bf16 instruction takes denormal operands and sums as zero. Values of 2^-56 and up have no bit below
-// 2^-63, so all their products and sums are multiples of 2^-126, and none is denormal. Blocks of zeros have
-// the least scale of all, so a row whose scales leave a doubt is decoded to settle it.
-bool suits_bf16(const Encoded& encoded) {
-  constexpr float kLeastValue = 0x1p-56F;
-  constexpr float kLeastIntegerUnit = 0x1p-8F;  // no integer element counts in less of its block's scale
-  if (!is_exact_in_bf16(encoded.format)) return false;
-  const Element& element = encoded.format.element;
-  const float least_element = element.is_float() ? decode_minifloat(element.minifloat, 1) : kLeastIntegerUnit;
-  std::vector<float> values(encoded.columns);
-  for (Index row = 0; row < encoded.rows; ++row) {
-    if (least_block_scale(encoded, row) * least_element >= kLeastValue) continue;
-    decode_row(encoded, row, values.data());
-    int tiny = 0;
-    for (const float value : values) tiny |= static_cast<int>(value != 0) & (std::abs(value) < kLeastValue);
-    if (tiny != 0) return false;
-  }
-  return true;
-}
-
 // A sum of products of codes, times one moderate scale, neither overflows nor loses precision.
 bool has_moderate_outer_scales(const Encoded& encoded) {
   if (!encoded.format.has_outer_scale()) return true;
@@ -134,11 +114,32 @@ Method choose_method(const Encoded& left, const Encoded& right, bool scales_earl
     return {nvfp4_kernel()->gemm, make_nvfp4<&Nvfp4Kernel::make_left>, make_nvfp4<&Nvfp4Kernel::make_right>,
             nvfp4_lanes(depth), 0};
   }
-  const bool is_bf16 = bf16_kernel().lane == Lane::bf16x2 && suits_bf16(right) && suits_bf16(left);
+  const bool is_bf16 =
+      bf16_kernel().lane == Lane::bf16x2 && suits_bf16_kernel(right) && suits_bf16_kernel(left);
   return {is_bf16 ? &bf16_kernel() : &float_kernel(), make_decoded, make_decoded, depth, slice};
 }
 
 }  // namespace
+
+// Values of 2^-56 and up have no bit below
+// 2^-63, so all their products and sums are multiples of 2^-126, and none is denormal. Blocks of zeros have
+// the least scale of all, so a row whose scales leave a doubt is decoded to settle it.
+bool suits_bf16_kernel(const Encoded& encoded) {
+  constexpr float kLeastValue = 0x1p-56F;
+  constexpr float kLeastIntegerUnit = 0x1p-8F;  // no integer element counts in less of its block's scale
+  if (!is_exact_in_bf16(encoded.format)) return false;
+  const Element& element = encoded.format.element;
+  const float least_element = element.is_float() ? decode_minifloat(element.minifloat, 1) : kLeastIntegerUnit;
+  std::vector<float> values(encoded.columns);
+  for (Index row = 0; row < encoded.rows; ++row) {
+    if (least_block_scale(encoded, row) * least_element >= kLeastValue) continue;
+    decode_row(encoded, row, values.data());
+    int tiny = 0;
+    for (const float value : values) tiny |= static_cast<int>(value != 0) & (std::abs(value) < kLeastValue);
+    if (tiny != 0) return false;
+  }
+  return true;
+}
 
 void multiply_encoded(const Encoded& left, const Encoded& right, bool use_split_accumulator,
                       const Epilogue& epilogue) {

@@ -1,8 +1,11 @@
-// What only C++ has: ownership, and subclasses. The arithmetic is tested from Python.
+// What Python cannot reach: ownership, subclasses, and the choice of kernel. The arithmetic is tested from
+// Python.
 #include "bitwright/quantizer.h"
 
 #include <gmock/gmock.h>
 
+#include "api/encoded_product.h"
+#include "api/quantized_tensor.h"
 #include "support.h"
 
 namespace bitwright::testing {
@@ -68,6 +71,22 @@ TEST(Quantizer, TheFirstOperandsQuantizerMultiplies) {
   EXPECT_THAT(floats_in(qgemm(own, plain, {.gemm_type = GemmType::wgrad})), ::testing::ElementsAre(2));
   EXPECT_EQ(qgemm(plain, own).shape(), (Shape{2, 2}));
   EXPECT_TRUE(fails_with([] { TypeReporter().quantize(small_matrix()); }, {"TypeReporter", "shared_ptr"}));
+}
+
+TEST(Quantizer, TinyBlocksKeepAProductOffTheBf16Kernel) {
+  const auto suits = [](const std::string& format, float last_block) {
+    std::vector<float> values(128, 1);
+    std::fill(values.end() - 32, values.end(), last_block);
+    const QuantizedTensor tensor = Quantizer(format).quantize(Tensor::from({2, 64}, values));
+    return suits_bf16_kernel(read_copy(tensor, Copy::rowwise));
+  };
+  for (const char* format :
+       {"bf16", "mxfp8_e5m2", "mxfp4", "mxint8", "bfloat8_b", "fp8_e4m3 block=32 scale=pow2"}) {
+    EXPECT_TRUE(suits(format, 0)) << format;
+    EXPECT_TRUE(suits(format, 0x1p-56F)) << format;
+    EXPECT_FALSE(suits(format, 0x1p-57F)) << format;
+  }
+  EXPECT_FALSE(suits("fp8_e4m3 block=32", 1));
 }
 
 }  // namespace
