@@ -73,6 +73,7 @@ TEST(MatrixEngine, EveryKernelEqualsTheReference) {
       const auto weights = [&](Index index, Index first, Index steps) {
         pack_float_panel(*kernel, {&w[first * columns + index * width], 1, columns},
                          std::min(width, columns - index * width), steps, panel.data());
+        truncate_weights(engine.arithmetic, panel);
         return EnginePanel{panel.data()};
       };
       const Index stride = round_up(columns, 16);

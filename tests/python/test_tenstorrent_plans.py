@@ -97,6 +97,17 @@ def test_settings_are_in_ttnns_terms_under_module_names(cli, block, preset, line
     assert any("estimate" in note for note in report["notes"])
 
 
+def test_an_attention_with_no_name_takes_that_of_its_projections(tmp_path):
+    model, _ = wan.make_block(wan.Sizes(64, 2, 64, 8, 8))
+    for node in model.graph.node:
+        node.name = ""
+    report = bitwright.inspect(save(model, tmp_path / "bare.onnx"), plan="tenstorrent/default").tenstorrent
+    assert [report.settings[name].role for name in ("attn1", "attn2")] == [
+        "self_attention",
+        "cross_attention",
+    ]
+
+
 def test_only_a_gated_output_layer_must_keep_bf16_weights(block, tmp_path):
     (warning,) = bitwright.inspect(block[0], plan="tenstorrent/all-weights-bf8").warnings
     assert "fused gate and residual" in warning

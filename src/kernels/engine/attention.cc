@@ -94,6 +94,7 @@ class EngineAttention::Task {
       part.data += first * right.depth_stride;
       pack_float_panel(kernel, part, std::min(kernel.panel_width, columns - panel * kernel.panel_width),
                        steps, panel_);
+      truncate_weights(plan_.products_.arithmetic, std::span(panel_, steps * kernel.panel_width));
       return EnginePanel{panel_};
     };
     sum_on_engine(plan_.products_, kernel,

@@ -38,6 +38,15 @@ constexpr std::array<Segment, 4> kSplitSegments = {{{OperandPart::high, OperandP
                                                     {OperandPart::low, OperandPart::high},
                                                     {OperandPart::whole, OperandPart::whole, true}}};
 
+// Only the bits that some phase reads are kept, which is all that the approximate mode knows of the engine.
+std::uint32_t weight_bits(const Arithmetic& arithmetic) {
+  return unpacked_bits(arithmetic) & (arithmetic.phases() == 1 ? kLeadingWeightBits : kAllWeightBits);
+}
+
+std::uint32_t activation_bits(const Arithmetic& arithmetic) {
+  return unpacked_bits(arithmetic) & (arithmetic.phases() <= 2 ? kLeadingActivationBits : kTf32Bits);
+}
+
 class BlockSum {
  public:
   BlockSum(const MatrixEngine& engine, const GemmKernel& kernel, const EngineBlock& block, std::byte* scratch)
@@ -154,23 +163,21 @@ class BlockSum {
     unpack_rows(segment, first, steps);
     for (Index column = 0; column < block_.columns; column += width) {
       const Index columns = std::min(width, block_.columns - column);
-      const std::span<const std::byte> upcoming = unpack_panel(segment, column, first, steps);
+      const EnginePanel panel = panel_of(segment, column, first, steps);
       if (arithmetic_.approximate) {
         kernel_.multiply({reinterpret_cast<const std::byte*>(left_), kEngineRowStride * kFloatBytes,
-                          block_.rows, reinterpret_cast<const std::byte*>(panel_), columns, steps,
+                          block_.rows, reinterpret_cast<const std::byte*>(panel.values), columns, steps,
                           reinterpret_cast<std::byte*>(block_.sums + column),
-                          block_.sums_stride * kFloatBytes, true, upcoming});
+                          block_.sums_stride * kFloatBytes, true, panel.upcoming});
       } else {
-        instructions_.multiply(arithmetic_, {left_, sliced_, block_.rows, panel_, width, columns, tiles,
+        instructions_.multiply(arithmetic_, {left_, sliced_, block_.rows, panel.values, width, columns, tiles,
                                              block_.sums + column, block_.sums_stride});
       }
     }
   }
 
-  // Only the bits that some phase reads are kept, which is all that the approximate mode knows of the engine.
   void unpack_rows(const Segment& segment, Index first, Index steps) const {
-    const std::uint32_t mask =
-        unpacked_bits(arithmetic_) & (arithmetic_.phases() <= 2 ? kLeadingActivationBits : kTf32Bits);
+    const std::uint32_t mask = activation_bits(arithmetic_);
     for (Index row = 0; row < block_.rows; ++row) {
       float* const values = left_ + row * kEngineRowStride;
       if (segment.is_bias) {
@@ -186,12 +193,9 @@ class BlockSum {
     }
   }
 
-  // Returns the weights that come next.
-  std::span<const std::byte> unpack_panel(const Segment& segment, Index column, Index first,
-                                          Index steps) const {
+  // The weights are read in place, unless they must be split or padded.
+  EnginePanel panel_of(const Segment& segment, Index column, Index first, Index steps) const {
     const Index width = kernel_.panel_width;
-    const std::uint32_t mask =
-        unpacked_bits(arithmetic_) & (arithmetic_.phases() == 1 ? kLeadingWeightBits : kAllWeightBits);
     EnginePanel source{};
     Index count = steps * width;
     if (segment.is_bias) {
@@ -200,9 +204,10 @@ class BlockSum {
     } else {
       source = block_.weights(column / width, first, steps);
     }
-    instructions_.unpack(source.values, segment.weights, mask, panel_, count);
+    if (!arithmetic_.split && steps % kEngineTile == 0) return source;
+    instructions_.unpack(source.values, segment.weights, weight_bits(arithmetic_), panel_, count);
     std::fill(panel_ + count, panel_ + round_up(steps, kEngineTile) * width, 0.0F);
-    return source.upcoming;
+    return {panel_, source.upcoming};
   }
 
   const Arithmetic& arithmetic_;
@@ -219,6 +224,14 @@ class BlockSum {
 };
 
 }  // namespace
+
+// A split layer's halves are made of all the bits, and truncated as they are used.
+void truncate_weights(const Arithmetic& arithmetic, std::span<float> weights) {
+  if (arithmetic.split) return;
+  engine_instructions(active_isa())
+      .unpack(weights.data(), OperandPart::whole, weight_bits(arithmetic), weights.data(),
+              std::ssize(weights));
+}
 
 std::size_t engine_scratch_bytes(const GemmKernel& kernel, Index rows, Index sums_stride) {
   return ScratchParts(kernel, rows, sums_stride).bytes;

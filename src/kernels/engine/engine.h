@@ -22,7 +22,7 @@ struct MatrixEngine {
 inline constexpr Index kEnginePiece = 256;
 
 struct EnginePanel {
-  const float* values;                       ///< [step][the kernel's panel width]
+  const float* values;                       ///< [step][the kernel's panel width], after `truncate_weights`
   std::span<const std::byte> upcoming = {};  ///< as in PanelProduct
 };
 
@@ -39,6 +39,9 @@ struct EngineBlock {
   float* sums;
   Index sums_stride;  ///< elements; at least the columns, rounded up to a multiple of 16
 };
+
+/// Drops the bits that the engine never reads. Weights go through this once, before or after they are packed.
+void truncate_weights(const Arithmetic& arithmetic, std::span<float> weights);
 
 /// `kernel` is one for floats. It gives the panels' width and the instruction set.
 std::size_t engine_scratch_bytes(const GemmKernel& kernel, Index rows, Index sums_stride);

@@ -51,9 +51,14 @@ HWY_INLINE Ints with_sign_of(Ints bits, Ints magnitude) {
   return hn::Sub(hn::Xor(magnitude, sign), sign);
 }
 
+// By any amount. x86's vector shifts need no help with those beyond 31.
+HWY_INLINE Ints shift_right(Ints values, Ints shift) {
+  return hn::Shr(values, kIsa == Isa::portable ? hn::Min(shift, ints(31)) : shift);
+}
+
 // value / 2^shift with ties upwards, given twice the value.
 HWY_INLINE Ints shift_rounding(Ints doubled, Ints shift) {
-  return hn::ShiftRight<1>(hn::Add(hn::Shr(doubled, hn::Min(shift, ints(31))), ints(1)));
+  return hn::ShiftRight<1>(hn::Add(shift_right(doubled, shift), ints(1)));
 }
 
 // Ties to even. Not for NaN.
@@ -108,7 +113,7 @@ class Accumulator {
   // A bf16 accumulator rounds a second time.
   HWY_INLINE static Ints align(Ints doubled, Ints shift) {
     if constexpr (kIsF32) return shift_rounding(doubled, shift);
-    const Ints shifted = hn::Shr(doubled, hn::Min(shift, ints(31)));
+    const Ints shifted = shift_right(doubled, shift);
     return keep(hn::ShiftRight<1>(hn::Add(shifted, ints(1 + (1 << 13)))), ~0x1FFFU);
   }
 
@@ -337,7 +342,7 @@ HWY_INLINE Ints part_of(Ints bits, OperandPart part) {
 }
 
 void unpack(const float* x, OperandPart part, std::uint32_t mask, float* y, Index n) {
-  for_each_vector(n, [&](Index i, auto count) HWY_ATTR {
+  for_each_vector(n, [=](Index i, auto count) HWY_ATTR {
     const Ints bits = part_of(bits_of(load(x + i, count)), part);
     store(from_bits(hn::IfThenZeroElse(is_zero(keep(bits, kInfinityBits)), keep(bits, mask))), y + i, count);
   });
