@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/engine/engine.h"
 #include "ops/cast.h"
 #include "ops/operands.h"
 #include "ops/strided.h"
@@ -107,7 +108,11 @@ std::unique_ptr<Filters> pack_layer_weights(LayerKind kind, const LayerWeights& 
                                             const FilterShape& shape, LeftType left) {
   if (weights.values.dtype() != DType::f32)
     return pack_filters(as_quantized(kind, weights, shape), shape, left);
-  const Tensor values = weights.values.load();
+  Tensor values = weights.values.load();
+  if (shape.engine != nullptr) {
+    values = values.clone();
+    truncate_weights(shape.engine->arithmetic, values.values<float>());
+  }
   if (kind != LayerKind::linear) {
     if (weights.scales) fail("a convolution's float weights cannot have scales");
     const Tensor matrix = as_matrix(kind, values, 0, shape);

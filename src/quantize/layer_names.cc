@@ -46,6 +46,22 @@ std::string owner_of(const std::string& parameter, std::string_view suffix) {
   return parameter.ends_with(suffix) ? parameter.substr(0, parameter.size() - suffix.size()) : "";
 }
 
+// An attention has no parameters, so it takes the module around the layer that made its values.
+std::string parent_of_projection(const Editor& editor, const std::string& values) {
+  constexpr std::size_t kMostVisited = 32;
+  std::vector<const Node*> nodes = {editor.producer(values)};
+  for (std::size_t i = 0; i < std::min(nodes.size(), kMostVisited); ++i) {
+    if (nodes[i] == nullptr) continue;
+    for (const std::string& input : nodes[i]->inputs) {
+      const std::string owner = owner_of(input, ".bias") + owner_of(input, ".weight");
+      const std::size_t dot = owner.rfind('.');
+      if (editor.constant(input) != nullptr && dot != std::string::npos) return owner.substr(0, dot);
+      if (!nodes[i]->is("MatMul") && !nodes[i]->is("Gemm")) nodes.push_back(editor.producer(input));
+    }
+  }
+  return "";
+}
+
 }  // namespace
 
 std::string module_path(const Node& node) {
@@ -67,6 +83,7 @@ void name_layer(const Editor& editor, Layer& layer) {
            path_from_scope(first),
            editor.sole_reader(bias) != nullptr ? owner_of(bias, ".bias") : "",
            owns_weight ? owner_of(source_weight, ".weight") : "",
+           layer.attention ? parent_of_projection(editor, layer.attention->v) : "",
            first.name,
            layer.output,
            source_weight,
