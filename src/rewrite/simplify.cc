@@ -4,6 +4,7 @@
 
 #include "graph/pattern.h"
 #include "ops/registry.h"
+#include "rewrite/channels.h"
 #include "rewrite/fold_constants.h"
 #include "rewrite/simplify_passes.h"
 
@@ -20,6 +21,10 @@ bool is_identity_order(const Shape& order) {
   return true;
 }
 
+bool has_fixed_size(const KnownType& type, Index axis) {
+  return type.shape[normalize_axis(axis, type.rank())].has_value();
+}
+
 bool does_nothing(const Editor& editor, const Node& node, const KnownTypes& types) {
   if (!node.domain.empty() || !node.has_input(0) || node.outputs.size() != 1) return false;
   if (node.is("Identity")) return true;
@@ -31,7 +36,12 @@ bool does_nothing(const Editor& editor, const Node& node, const KnownTypes& type
   const KnownType* const output = find_type(types, node.outputs[0]);
   if (input == nullptr || output == nullptr || *input != *output) return false;
   if (node.is("Cast") || node.is("CastLike")) return true;
-  if (node.is("Concat") || node.is("Sum")) return node.inputs.size() == 1;
+  if (node.is("Sum")) return node.inputs.size() == 1;
+  if (node.is("Concat")) return node.inputs.size() == 1 || has_fixed_size(*input, node.get<Index>("axis", 0));
+  if (node.is("Slice")) {
+    const std::optional<ChannelRange> range = Channels(editor, types).range(node.outputs[0]);
+    return range && range->count == input->shape.back();
+  }
   if (node.is("Dropout")) return !node.has_input(2);
   if (node.is("Transpose"))
     return node.attributes.contains("perm") && is_identity_order(node.get<Shape>("perm", {}));
@@ -127,8 +137,8 @@ void remove_redundant_nodes(Editor& editor, const KnownTypes& types) {
 bool rewrite(Editor& editor, const Node& node, const KnownTypes& types) {
   return make_gemm_plain(editor, node) || absorb_padding(editor, node) ||
          recover_normalization(editor, node, types) || recover_gelu(editor, node, types) ||
-         recover_softmax(editor, node) || recover_matmul(editor, node, types) ||
-         fold_into_layer(editor, node, types);
+         recover_softmax(editor, node) || fix_reshape_target(editor, node, types) ||
+         recover_matmul(editor, node, types) || fold_into_layer(editor, node, types);
 }
 
 }  // namespace

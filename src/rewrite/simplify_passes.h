@@ -28,6 +28,9 @@ bool recover_softmax(Editor& editor, const Node& node);
 /// written.
 bool recover_matmul(Editor& editor, const Node& node, const KnownTypes& types);
 
+/// A Reshape whose target is built, as the model runs, from the sizes that its input has anyway.
+bool fix_reshape_target(Editor& editor, const Node& node, const KnownTypes& types);
+
 /// Null if unknown.
 inline const KnownType* find_type(const KnownTypes& types, const std::string& value) {
   const auto found = types.find(value);

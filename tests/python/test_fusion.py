@@ -264,3 +264,17 @@ def test_gated_layers_and_gates(tmp_path, steps):
     path = net.save(tmp_path, *outputs)
     net.check(path)
     assert steps(path) == {"Linear": len(outputs)}
+
+
+@pytest.mark.parametrize(("axes", "is_fixed"), [((0, 1), True), ((1, 0), False), ((0, 0), False)])
+def test_a_reshape_gets_a_constant_target_only_if_it_keeps_the_free_sizes(tmp_path, axes, is_fixed):
+    net = Net()
+    x = net.input("x", 3, 3, 8, free=(0, 1))
+    sizes = [net.Unsqueeze(net.Gather(net.Shape(x), axis), [0]) for axis in axes]
+    y = net.Reshape(net.rms_norm(net.linear("q", x, 8, 12), 12), net.Concat(*sizes, [2, -1], axis=0))
+    y = net.Reshape(y, net.Concat(net.cut(net.Shape(y), 0, -2), [-1], axis=0))
+    y = net.Concat(net.cut(net.Neg(y), 0, 12), net.cut(y, 12, END), axis=-1)
+    source, path = net.save(tmp_path, y), tmp_path / "simple.onnx"
+    bitwright.quantize(source, path, plan="float", eval=[net.feed])
+    net.check(source, path, {"x": net.random(2, 6, 8)})
+    assert ("Shape" not in bitwright.inspect(path).operators) == is_fixed

@@ -70,6 +70,18 @@ def test_rope_is_paired_by_permuting_weights(tmp_path, rope, size, width, packed
     assert holds(weights, np.kron(np.eye(16), [[0, 1], [-1, 0]])) == (rope == "matrix")
 
 
+def test_rope_is_paired_in_a_projection_that_is_split_by_heads(tmp_path):
+    net = Net()
+    tables = [net.input(name, TOKENS, 8) for name in ("cos", "sin")]
+    packed = net.Reshape(net.linear("qkv", net.input("x", 2, TOKENS, 16), 16, 48), [0, 0, 2, 3, 8])
+    parts = net.Split(net.Transpose(packed, perm=[3, 0, 2, 1, 4]), num_outputs=3, outputs=3)
+    v, q, k = (net.Squeeze(part, [0]) for part in parts)
+    y = net.attend(net.rotate_half(q, *tables, 8), net.rotate_half(k, *tables, 8), v)
+    weights, _ = prepared(tmp_path, net, [y], '[prepare]\nrope = "pairs"')
+    order = [8 * head + i for head in range(6) for i in (paired(8, 8) if head % 3 else range(8))]
+    assert holds(weights, net.weights["qkv.weight"][:, order])
+
+
 def test_a_cache_is_not_permuted(tmp_path):
     net = Net()
     outputs = block(net)

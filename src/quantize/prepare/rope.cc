@@ -19,6 +19,13 @@ struct Projection {
     Shape order;
   };
   std::vector<Norm> norms;
+  /// A Split along another axis than the last, of which the rotation takes one part.
+  struct Part {
+    Index axis;  // from the end
+    Index first;
+    Index end;
+  };
+  std::optional<Part> part;  // until the Reshape that made that axis
   Layer layer;
   Shape order;
 };
@@ -63,7 +70,7 @@ class RotationTracer {
          value = node->inputs[0]) {
       if (std::optional<Layer> layer = linear_layer_giving(editor_, types_, value)) {
         way.layer = *std::move(layer);
-        return way;
+        return way.part ? std::nullopt : std::optional(way);
       }
       if (!pass_upstream(*node, value, way)) break;
     }
@@ -113,26 +120,58 @@ class RotationTracer {
     return !editor_.is_output(own.source) && std::ranges::all_of(editor_.readers(own.source), stays_apart);
   }
 
-  // Makes `way.order` that of the node's input.
-  bool pass_upstream(const Node& node, const std::string& value, Projection& way) const {
-    if (const std::optional<ChannelRange> range = channels_.range(value)) {
-      if (range->step != 1 || !owns_range(node, *range)) return false;
-      Shape order = all_axes(channels_.size(range->source));
-      for (Index i = 0; i < range->count; ++i) order[range->first + i] = range->first + way.order[i];
-      way.order = std::move(order);
-      return true;
-    }
-    if (!node.has_input(0) || element_reader(editor_, node.inputs[0]) != &node) return false;
-    if (channels_.norm_scale(node) != nullptr) {
-      way.norms.push_back({&node, way.order});
-      return true;
-    }
-    if (node.is("Mul") || node.is("Div")) return is_number(node.inputs[1]);
-    const Index size = channels_.size(node.inputs[0]);
-    if (!(only_reshapes(node) || transposes_rows(node)) || size == 0 || size % rank_of(way.order) != 0)
-      return false;
-    way.order = repeated_order(way.order, size);
+  bool pass_range(const Node& cut, const ChannelRange& range, Projection& way) const {
+    if (range.step != 1 || !owns_range(cut, range)) return false;
+    Shape order = all_axes(channels_.size(range.source));
+    for (Index i = 0; i < range.count; ++i) order[range.first + i] = range.first + way.order[i];
+    way.order = std::move(order);
     return true;
+  }
+
+  // As when a projection is reshaped to [batch, tokens, 3, heads, size], and then split.
+  bool pass_split(const Node& split, const std::string& value, Projection& way) const {
+    const Index rank = channels_.rank(value);
+    Projection::Part part{normalize_axis(split.get<Index>("axis", 0), rank) - rank, 0, 0};
+    for (const std::string& output : split.outputs) {
+      part.first = std::exchange(part.end, part.end + channels_.size(output, part.axis));
+      if (part.end == part.first || output == value) break;
+    }
+    way.part = part;
+    return part.axis < -1 && part.end > part.first;
+  }
+
+  bool pass_reshape(const Node& node, Projection& way) const {
+    const Index size = channels_.size(node.inputs[0]);
+    if (size == 0 || size % rank_of(way.order) != 0) return false;
+    way.order = repeated_order(way.order, size);
+    if (!way.part) return true;
+    const auto [axis, first, end] = *std::exchange(way.part, std::nullopt);
+    const Index length = channels_.size(node.outputs[0], axis);
+    Index inner = 1;
+    for (Index i = axis + 1; i < 0; ++i) inner *= channels_.size(node.outputs[0], i);
+    if (length * inner == 0 || size % (length * inner) != 0) return false;
+    for (Index i = 0; i < size; ++i) {
+      if (i / inner % length < first || i / inner % length >= end) way.order[i] = i;
+    }
+    return true;
+  }
+
+  // Makes `way` hold for the node's input.
+  bool pass_upstream(const Node& node, const std::string& value, Projection& way) const {
+    if (const std::optional<ChannelRange> range = channels_.range(value))
+      return !way.part && pass_range(node, *range, way);
+    if (!node.has_input(0) || element_reader(editor_, node.inputs[0]) != &node) return false;
+    if (only_reshapes(node)) return pass_reshape(node, way);
+    if (transposes_rows(node)) {
+      const auto order = node.get<Shape>("perm", {});
+      if (way.part) way.part->axis = order[way.part->axis + rank_of(order)] - rank_of(order);
+      return true;
+    }
+    if (way.part) return false;
+    if (node.is("Split")) return pass_split(node, value, way);
+    if (node.is("Mul") || node.is("Div")) return is_number(node.inputs[1]);
+    way.norms.push_back({&node, way.order});
+    return channels_.norm_scale(node) != nullptr;
   }
 
   const Editor& editor_;

@@ -37,9 +37,10 @@ class RotaryBuilder {
     return true;
   }
 
-  /// `shape` is the heads', if it is fixed. `is_shared` says that other steps need them too.
-  Node build(const std::optional<Shape>& shape, bool is_shared) && {
-    const std::string heads = source();
+  /// `heads` has the values that the step starts from, as [..., size], and `shape` is its shape if that is
+  /// fixed. With `is_shared`, other steps need what made them, so the step stays as it is.
+  Node build(const std::string& heads, const std::optional<Shape>& shape, bool is_shared) && {
+    is_reshaped_ = heads != source();
     for (bool goes_on = !is_shared; goes_on;) {
       const Node* const node = editor_.producer(source());
       if (node == nullptr || take_columns() || !(take_view(*node) || take_norm(*node))) break;
@@ -92,10 +93,11 @@ void fuse_rotation(Editor& editor, const KnownTypes& types, RotationEditor& rota
                    const RotationMatch& found) {
   const RotarySpec spec{.size = found.size, .width = found.width, .pairing = found.pairing};
   RotaryBuilder builder(editor, types, spec,
-                        {rotations.input(found), rotations.table(found, found.cos, found.pairing),
+                        {found.x, rotations.table(found, found.cos, found.pairing),
                          rotations.table(found, found.sin, found.pairing)});
   const KnownType* const type = Channels(editor, types).type(found.x);
-  rotations.replace(found, std::move(builder).build(fixed_heads_shape(type, found.rank, found.size), false));
+  rotations.replace(found, std::move(builder).build(rotations.input(found),
+                                                    fixed_heads_shape(type, found.rank, found.size), false));
 }
 
 void fuse_lone_norm(Editor& editor, const KnownTypes& types, const Node& norm) {
@@ -107,8 +109,8 @@ void fuse_lone_norm(Editor& editor, const KnownTypes& types, const Node& norm) {
   // The norm is about to go, so the shape must come from its input.
   RotaryBuilder builder(editor, types, {.size = scale->size()}, {norm.inputs[0]});
   builder.take_norm(norm);
-  Node step =
-      std::move(builder).build(type->fixed_shape(), element_reader(editor, norm.inputs[0]) == nullptr);
+  Node step = std::move(builder).build(norm.inputs[0], type->fixed_shape(),
+                                       element_reader(editor, norm.inputs[0]) == nullptr);
   step.outputs = {norm.outputs[0]};
   editor.replace(norm, std::move(step));
 }
