@@ -325,7 +325,11 @@ std::optional<KnownType> TypeInference::by_own_rule(const Node& node) const {
     for (const Index axis : axes.values<Index>()) input->shape[normalize_axis(axis, input->rank())].reset();
     return input;
   }
-  if (is_one_of(node, {"Slice", "Split", "Pad", "Tile", "Resize"})) return with_free_sizes(*input);
+  if (node.is("Split")) {
+    input->shape[normalize_axis(node.get<Index>("axis", 0), input->rank())].reset();
+    return input;
+  }
+  if (is_one_of(node, {"Slice", "Pad", "Tile", "Resize"})) return with_free_sizes(*input);
   if (!is_one_of(node, {"Reshape", "Expand"})) return std::nullopt;
 
   const KnownType* const target = type(node.inputs.at(1));
