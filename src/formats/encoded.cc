@@ -37,6 +37,12 @@ Tensor allocate_part(const TensorType& type) {
   return type.dtype == DType::undefined ? Tensor() : Tensor(type.dtype, type.shape);
 }
 
+Tensor recycle_part(Recycler& recycler, const TensorType& type) {
+  if (type.dtype == DType::undefined) return {};
+  const std::shared_ptr<std::byte> memory = recycler.take(byte_size(type.dtype, element_count(type.shape)));
+  return {type.dtype, type.shape, memory.get(), memory};
+}
+
 void check_part(const Encoded& encoded, std::string_view name, const Tensor& part, const TensorType& type) {
   if (type.dtype == DType::undefined || type_of(part) == type) return;
   fail("the {} of a {}x{} matrix in {} must be {}, but are {}", name, encoded.rows, encoded.columns,
@@ -116,12 +122,12 @@ std::uint32_t random_for(const Format& format, std::uint32_t key, Index column) 
 }  // namespace
 
 Encoded allocate_encoded(const Format& format, Index rows, Index columns) {
-  thread_local Recycler recycler;
+  thread_local Recycler for_codes;
+  thread_local Recycler for_scales;
   Encoded encoded{.format = format, .rows = rows, .columns = encoded_columns(format, columns)};
   const PartTypes types = part_types(encoded);
-  const std::shared_ptr<std::byte> memory = recycler.take(element_count(types.codes.shape));
-  encoded.codes = Tensor(DType::u8, types.codes.shape, memory.get(), memory);
-  encoded.block_scales = allocate_part(types.block_scales);
+  encoded.codes = recycle_part(for_codes, types.codes);
+  encoded.block_scales = recycle_part(for_scales, types.block_scales);
   encoded.outer_scales = allocate_part(types.outer_scales);
   encoded.amax = allocate_part(types.outer_scales);
   encoded.zero_points = allocate_part(types.zero_points);

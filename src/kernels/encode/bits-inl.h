@@ -38,10 +38,10 @@ HWY_INLINE Ints shift_right(Ints bits, Ints counts) {
 }
 
 // The CPU's own prefetcher stops at each page, and rests while we compute on what is in the cache. So while
-// one chunk is encoded we ask for a later one, at an even pace: its first quarter as the scales are chosen,
+// one chunk is encoded we ask for the next, at an even pace: 5 lines in 16 as the block scales are chosen,
 // and the rest as the codes are written.
 inline constexpr Index kLineValues = 16;
-inline constexpr Index kEarlyValues = kChunk / 4;
+inline constexpr Index kEarlyLines = 5;
 HWY_INLINE void prefetch_ahead(const float* x) { __builtin_prefetch(x + kChunk, 0, 2); }
 HWY_INLINE void prefetch_output(const std::uint8_t* codes) { __builtin_prefetch(codes + kChunk / 2, 1); }
 

@@ -103,14 +103,13 @@ class PackingMinifloatCoder {
 HWY_INLINE Index encode_in_fours(const Coding& coding, const float* x, const ChunkScales& scales,
                                  std::uint8_t* codes, Index n) {
   const PackingMinifloatCoder coder(coding);
-  const Index prefetched = coding.format.has_blocks() ? kEarlyValues : 0;
+  const Index step = kLineValues - (coding.format.has_blocks() ? kEarlyLines : 0);
+  const float* wanted = x + n - n / kLineValues * step;
   const int shift = coding.block_shift;
   Index done = 0;
   for (; done + 4 * kLanes <= n; done += 4 * kLanes) {
 #pragma GCC unroll 4
-    for (Index i = 0; i < 4 * kLanes; i += kLineValues) {
-      if (done >= prefetched) prefetch_ahead(x + done + i);
-    }
+    for (Index i = 0; i < 4 * kLanes; i += kLineValues, wanted += step) prefetch_ahead(wanted);
     prefetch_output(codes + done);
     const float* const first = scales.multipliers + (done >> shift);
     const auto multiplier = [&](Index k) HWY_ATTR { return splat(first[k * kLanes / 16 * 16 >> shift]); };

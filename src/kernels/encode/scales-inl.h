@@ -159,7 +159,7 @@ HWY_INLINE LaneScales shared_exponents(Ints peaks) {
 [[gnu::flatten]] inline bool choose_scales(const Coding& coding, const Chunk& chunk, float outer_multiplier,
                                            ChunkScales& __restrict scales) {
   const Index vectors = ceil_div(coding.blocks_in(chunk.columns), kLanes);
-  const Index early_values = std::min(kLanes * coding.format.block, kChunk) / (kChunk / kEarlyValues);
+  const Index early_values = std::min(kLanes * coding.format.block, kChunk) / kLineValues * kEarlyLines;
   Ints peaks[kChunkBlocks / kLanes];
   Ints greatest = ints(0);
   for (Index v = 0; v < vectors; ++v) {
