@@ -76,7 +76,9 @@ def main() -> None:
     bitwright.set_threads(args.threads)
     x = np.random.default_rng(0).standard_normal((args.size, args.size), np.float32)
     reads = readers(x)
-    ours = {name: partial(bitwright.Quantizer(name, columnwise=False).quantize, x) for name in args.formats}
+    ours: dict[str, Job] = {
+        name: partial(bitwright.Quantizer(name, columnwise=False).quantize, x) for name in args.formats
+    }
     theirs = {name: job for name, job in torchao_jobs(x, args.threads).items() if name in ours}
 
     best: dict[Job, float] = {}

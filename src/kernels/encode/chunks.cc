@@ -2,6 +2,7 @@
 
 #include "kernels/targets.h"
 
+#define HWY_IS_DEBUG_BUILD 0  // its checks of shuffles' indices would need Highway's shared library
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/encode/chunks.cc"
 #include <hwy/foreach_target.h>

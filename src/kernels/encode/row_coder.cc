@@ -30,6 +30,12 @@ void round_to_type(const ChunkKernels& kernels, const Minifloat& type, const flo
   }
 }
 
+// The reference's `round_row`, for values that have had their rotation.
+float round_rotated(Format format, const float* x, float* y, Index n) {
+  format.hadamard = false;
+  return reference::round_row(format, x, y, n);
+}
+
 void set_scale(ChunkScales& scales, Index block, const GroupScale& scale) {
   scales.multipliers[block] = scale.multiplier;
   scales.scales[block] = scale.scale;
@@ -242,7 +248,7 @@ float RowCoder::decode(const Encoded& encoded, Index row, float* values) const {
 
 float RowCoder::round_chunks(const float* x, float* y, Index n) const {
   const Range whole = format_.has_outer_scale() ? range(x, n) : Range{};
-  if (!std::isfinite(peak_of(whole))) return reference::round_row(format_, x, y, n);
+  if (!std::isfinite(peak_of(whole))) return round_rotated(format_, x, y, n);
   const GroupScale outer = choose_outer_scale(format_, whole, {});
   ChunkScales scales;
   for (Index first = 0; first < n; first += kChunk) {
@@ -250,21 +256,24 @@ float RowCoder::round_chunks(const float* x, float* y, Index n) const {
     if (choose_scales({x + first, length}, outer, scales)) {
       kernels_.round(*coding_, x + first, scales, y + first, length);
     } else {
-      reference::round_row(format_, x + first, y + first,
-                           length);  // there is no outer scale, so it stands alone
+      round_rotated(format_, x + first, y + first, length);  // with no outer scale, it stands alone
     }
   }
   return outer.scale;
 }
 
 float RowCoder::round(const float* x, float* y, Index n) const {
-  if (!(is_cast_ || coding_) || format_.hadamard || format_.rounding == CodeRounding::stochastic) {
+  if (!(is_cast_ || coding_) || format_.rounding == CodeRounding::stochastic) {
     return reference::round_row(format_, x, y, n);
   }
-  if (prepares()) {
+  if (format_.hadamard) {
+    if (x != y) std::copy_n(x, n, y);
+    prepare(DType::f32, y, n);
+    n = encoded_columns(format_, n);
+  } else if (prepares()) {
     apply_packer(x, y, n);
-    x = y;
   }
+  if (prepares()) x = y;
   if (coding_) return round_chunks(x, y, n);
   round_to_type(kernels_, format_.element.minifloat, x, y, n);
   return 1;
