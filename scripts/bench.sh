@@ -2,11 +2,11 @@
 # Installs what is missing, builds, and runs a benchmark:
 #   scripts/bench.sh speed [OPTIONS]
 #   scripts/bench.sh accuracy --data DIR [OPTIONS]
-#   scripts/bench.sh hub|scaling [OPTIONS]
+#   scripts/bench.sh encode|hub|scaling [OPTIONS]
 #   scripts/bench.sh tenstorrent speed|presets [OPTIONS]
 set -euo pipefail
-if [[ ! ${1:-} =~ ^(speed|accuracy|hub|scaling|tenstorrent)$ ]]; then
-  echo "usage: $0 speed|accuracy|hub|scaling|tenstorrent [OPTIONS]; each takes --help" >&2
+if [[ ! ${1:-} =~ ^(speed|accuracy|encode|hub|scaling|tenstorrent)$ ]]; then
+  echo "usage: $0 speed|accuracy|encode|hub|scaling|tenstorrent [OPTIONS]; each takes --help" >&2
   exit 2
 fi
 caller=$PWD
