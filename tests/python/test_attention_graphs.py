@@ -93,7 +93,7 @@ def hidden_keys():
 def test_added_masks_and_fully_masked_rows_give_what_the_graph_gives(check, penalty, guard):
     mask = np.where(hidden_keys(), penalty, 0).astype(np.float32)
     nodes = PLAIN_HEADS + attention_nodes([make_node("Add", ["mask", "scaled"], ["scores"])], guard)
-    row = check(nodes, PLAIN_FEED | {"mask": mask}, expected_steps=["Attention"] * (penalty == -1e9))[:, 7]
+    row = check(nodes, PLAIN_FEED | {"mask": mask}, expected_steps=["Attention"] * (not guard))[:, 7]
     if penalty == -np.inf:
         np.testing.assert_array_equal(row, np.full_like(row, 0 if guard else np.nan))
     else:
