@@ -1,12 +1,10 @@
 #!/usr/bin/env bash
-# Installs what is missing, builds, and runs a benchmark:
-#   scripts/bench.sh speed [OPTIONS]
-#   scripts/bench.sh accuracy --data DIR [OPTIONS]
-#   scripts/bench.sh encode|hub|scaling [OPTIONS]
-#   scripts/bench.sh tenstorrent speed|presets [OPTIONS]
+# Installs what is missing, builds, and runs a benchmark of bench/:
+#   scripts/bench.sh NAME [OPTIONS]
 set -euo pipefail
-if [[ ! ${1:-} =~ ^(speed|accuracy|encode|hub|scaling|tenstorrent)$ ]]; then
-  echo "usage: $0 speed|accuracy|encode|hub|scaling|tenstorrent [OPTIONS]; each takes --help" >&2
+names="accuracy|attention|cadence|encode|formats|hub|qgemm|scaling|speed|tenstorrent"
+if [[ ! ${1:-} =~ ^($names)$ ]]; then
+  echo "usage: $0 $names [OPTIONS]; each takes --help" >&2
   exit 2
 fi
 caller=$PWD
