@@ -32,9 +32,7 @@ def fetch_resnet18(folder: Path) -> Path:
 
         model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
         folder.mkdir(parents=True, exist_ok=True)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            torch.onnx.export(model, (torch.zeros(SHAPE),), path, input_names=["image"], dynamo=False)
+        torch.onnx.export(model, (torch.zeros(SHAPE),), path, input_names=["image"], dynamo=False)
     return path
 
 
@@ -45,6 +43,7 @@ def main() -> None:
     models.add_folder_option(parser)
     args = parser.parse_args()
 
+    warnings.simplefilter("ignore")
     source = fetch_resnet18(args.models)
     feeds = [{"image": image} for image in np.random.default_rng(0).standard_normal((2, *SHAPE), np.float32)]
     times: dict[str, list[float]] = {plan: [] for plan in PLANS}

@@ -152,6 +152,8 @@ def accuracy(path: Path, features: torch.Tensor, digits: torch.Tensor) -> float:
 def print_plans(
     source: Path, calibration: torch.Tensor, features: torch.Tensor, digits: torch.Tensor
 ) -> None:
+    warnings.simplefilter("ignore")  # the reports have them too
+    notes: dict[str, str] = {}
     print(f"{'plan':<25}{'accuracy':>9}{'bytes':>10}{'SQNR':>10}")
     for plan in ["float", *(each.name for each in bitwright.plans() if each.name.startswith("cadence/"))]:
         path = source.with_name(plan.replace("/", "-") + ".onnx")
@@ -165,6 +167,9 @@ def print_plans(
         )
         score = accuracy(path, features, digits)
         print(f"{plan:<25}{score:>8.2f}%{report.output_bytes:>10,}{report.outputs[0].sqnr:>7.1f} dB")
+        for warning in report.warnings:
+            notes.setdefault(warning, plan)
+    print("", *(f"{plan}: {warning}" for warning, plan in notes.items()), sep="\n")
 
 
 def main() -> None:

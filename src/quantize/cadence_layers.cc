@@ -117,9 +117,9 @@ void CadenceWarnings::check(const Annotation& annotation, const Node& first, con
 void CadenceWarnings::check_sums(const Annotation& annotation, bool sums_in_float,
                                  const CadenceLayer& layer) {
   const double limit = sums_in_float ? kLastExactFloat : kBeyondInt32;
-  if (worst_sum(annotation, layer) < limit) return;
   const double seen = std::max(-layer.output.seen.low, layer.output.seen.high) /
                       (static_cast<double>(layer.inputs[0].scale) * layer.factor().scale);
+  if (seen < limit && worst_sum(annotation, layer) < limit) return;
   const char* const certain = sums_in_float ? "loses bits of its float32 sums" : "overflows its int32 sums";
   const char* const possible = sums_in_float ? "lose bits of its float32 sums" : "overflow its int32 sums";
   add(annotation, seen >= limit

@@ -175,20 +175,24 @@ struct Calibrator::State {
 
   // Cadence's quantizers round whatever they match, so only what leaves no scale at all stays float.
   void drop_unusable_for_cadence(Annotation& annotation) const {
-    std::string masked;
+    std::string trouble;
     for (const RoundingKey& key : all_keys(annotation)) {
       if (not_float.contains(key.value))
         return annotation.keep_float(text("\"{}\" is not float32", key.value));
-      const Range range = observers.at(key.value).extremes();
-      if (std::isnan(range.low) || std::isnan(range.high) ||
-          (!is_finite(range) && histograms.find(key) == nullptr))
+      const Observer& observer = observers.at(key.value);
+      const Range range = observer.extremes();
+      const bool drops_infinity = histograms.find(key) != nullptr;
+      if (std::isnan(range.low) || std::isnan(range.high) || (!is_finite(range) && !drops_infinity))
         return annotation.keep_float(text("\"{}\" holds infinity or NaN", key.value));
-      if (masked.empty() && (holds_mask(range) || !is_finite(range))) masked = key.value;
+      if (!trouble.empty()) continue;
+      if (observer.is_empty()) {
+        trouble = text("\"{}\" never had a value in calibration, which alone gives a scale of 1", key.value);
+      } else if (holds_mask(range) || !is_finite(range)) {
+        trouble = text("\"{}\" holds a mask or infinity, which is rounded like any other value", key.value);
+      }
     }
-    if (masked.empty()) return;
-    annotations.warnings.push_back(
-        text(R"(layer "{}": "{}" holds a mask or infinity, which Cadence's quantizer rounds like any value)",
-             annotation.layer.name, masked));
+    if (!trouble.empty())
+      annotations.warnings.push_back(text("layer \"{}\": {}", annotation.layer.name, trouble));
   }
 
   // With nothing observed, the scale is 1 and the zero point 0.
@@ -224,7 +228,10 @@ void Calibrator::observe(const Batch& batch) {
   if (!state_->engine) return;
   bool met_infinity = false;
   const Watcher watcher = [&](const std::string& name, const Tensor& value) {
-    if (value.dtype() != DType::f32) return static_cast<void>(state_->not_float.insert(name));
+    if (value.dtype() != DType::f32) {
+      state_->not_float.insert(name);
+      return;
+    }
     Observer& observer = state_->observers.at(name);
     observer.add(value.values<float>());
     state_->histograms.add(name, value);

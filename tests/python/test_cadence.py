@@ -9,7 +9,7 @@ from cadence_support import PLANS, Written, encode, run_literally
 from onnx import TensorProto
 from onnx.helper import make_node as node
 from quantized import weight, write_plan
-from support import make_model, normal, run_ort, run_ours, save, sqnr
+from support import make_graph, make_model, normal, run_ort, run_ours, save, sqnr
 
 import bitwright
 
@@ -510,3 +510,24 @@ def test_a_fused_relu_that_the_device_would_lose_is_named(tmp_path):
 def test_a_rule_that_cadence_cannot_honour_is_refused(tmp_path, settings, message):
     with pytest.raises(bitwright.Error, match=rf"plan\.toml:2: .*{message}"):
         nodes_of(tmp_path, conv1d(), write_plan(tmp_path, f'[[rule]]\narithmetic = "cadence"\n{settings}'))
+
+
+def test_layers_in_a_subgraph_are_calibrated_if_they_run(tmp_path, cli):
+    feed = {"x": normal(4, 8), "go": np.array(True)}
+    result = {"y": (np.float32, [4, 8])}
+    taken = [node("Gemm", ["r", "w", "b"], ["p"]), node("Concat", ["p", "r"], ["c"], axis=0)]
+    taken += [node("Slice", ["c", "start", "end"], ["y"])]
+    branches = {
+        "then_branch": make_graph(taken, {}, result),
+        "else_branch": make_graph([node("Relu", ["x"], ["y"])], {}, result),
+    }
+    nodes = [node("Relu", ["x"], ["r"]), node("If", ["go"], ["z"], **branches)]
+    constants = {"w": W, "b": B, "start": [2], "end": [6]}
+    model = make_model(nodes, feed, {"z": result["y"]}, constants)
+    written = Written(tmp_path, model, "cadence/wake-word", [feed])
+    assert 30 < sqnr(run_ort(model, feed)[0], run_ours(written.path, feed)[0]) < 60
+    assert sqnr(run_literally(written.path, feed)[0], run_ours(written.path, feed)[0]) > 50
+    assert run_ort(written.path, feed)[0].shape == (4, 8)
+    assert any("never" in each and "scale of 1" in each for each in written.report.warnings)
+    np.savez(tmp_path / "in.npz", **feed)
+    cli("compare", tmp_path / "model.onnx", written.path, "--input", tmp_path / "in.npz")

@@ -37,6 +37,7 @@ KINDS = {
     "MaxPool": ["max_pool2d"],
 }
 KIND_OF = {op: kind for kind, ops in KINDS.items() for op in [kind, *ops]}
+EXPORTED = {}  # by model; `make` gives the same weights every time
 
 
 @pytest.fixture(scope="module")
@@ -141,10 +142,11 @@ def compare(torch, folder, name, plan):
     batches = [torch.randn(shape) * (1 + i / 4) for i in range(4)]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        path = folder / "model.onnx"
-        torch.onnx.export(module, (batches[0],), path, input_names=["x"], opset_version=23, verbose=False)
+        if name not in EXPORTED:
+            path = EXPORTED[name] = folder / "model.onnx"
+            torch.onnx.export(module, (batches[0],), path, input_names=["x"], opset_version=23, verbose=False)
         converted, theirs = their_layers(torch, module, plan, batches)
-    written = Written(folder, path, f"cadence/{plan}", [{"x": batch.numpy()} for batch in batches])
+    written = Written(folder, EXPORTED[name], f"cadence/{plan}", [{"x": batch.numpy()} for batch in batches])
     results = converted(batches[1]).detach().numpy(), run_ours(written.path, {"x": batches[1].numpy()})[0]
     return theirs, our_layers(written), results
 
@@ -154,6 +156,12 @@ def compare(torch, folder, name, plan):
 def test_the_same_layers_get_the_same_scales_and_zero_points(torch, tmp_path, name, plan):
     theirs, ours, (expected, found) = compare(torch, tmp_path, name, plan)
     assert [kind for kind, _ in ours] == [kind for kind, _ in theirs]
+    if (name, plan) == ("sound", "w8a32"):
+        assert [(kind, len(scalings)) for kind, scalings in theirs] == [
+            ("Conv", 2),
+            ("GRU", 4),
+            ("Product", 2),
+        ]
     for (kind, mine), (_, other) in zip(ours, theirs, strict=True):
         assert [each[1:] for each in mine] == [each[1:] for each in other], kind
         # The two float models sum in different orders, so their extremes differ in the last bits.

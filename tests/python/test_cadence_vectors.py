@@ -53,10 +53,8 @@ def test_the_histogram_observer(tmp_path, cli, case, plan, codes):
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_minmax_observer_on_activations(tmp_path, case):
-    model = make_model([node("Relu", ["x"], ["y"], "subject")], COLUMN, ["y"])
-    rows = [{"x": batch[:, None].T} for batch in OBSERVERS[f"{case}_batches"]]
-    model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "length"
-    model.graph.output[0].type.tensor_type.shape.dim[1].dim_param = "length"
+    model = make_model([node("Relu", ["x"], ["y"], "subject")], {"x": (np.float32, [1, "length"])}, ["y"])
+    rows = [{"x": batch[None]} for batch in OBSERVERS[f"{case}_batches"]]
     for codes in ["int8", "int16"]:
         for rule, symmetric in [("affine", "false"), ("symmetric", "true")]:
             format = torchao(codes, symmetric, 2**-23)

@@ -155,13 +155,15 @@ class CadenceRewriter {
     return dequantize != nullptr && editor_.sole_reader(dequantize->outputs[0], "Add") != nullptr;
   }
 
-  // The sums are exact in whichever type holds them.
+  // The sums are taken in the fastest type that is sure to hold them. Only a mark is worth leaving float32
+  // for.
   void multiply_activations(const Node& product, const CodedOperand& x, const CodedOperand& y, float ratio,
                             const Node& quantize) {
     const std::string& left = product.inputs[0];
     const Index length = known_rank(left) > 0 ? types_.at(left).shape.back().value_or(-1) : -1;
     const bool has_bytes = x.type != DType::i16 && y.type != DType::i16;
-    const bool fits_float = has_bytes && length >= 0 && length <= kLongestFloatSum;
+    const bool fits_float =
+        !has_cadence_mark(product) || (has_bytes && length >= 0 && length <= kLongestFloatSum);
     const bool fits_int32 =
         has_bytes && length <= kSafeDepth && x.transpose == nullptr && y.transpose == nullptr;
     const auto add_product = [&](std::string op, std::vector<std::string> inputs) {
