@@ -179,8 +179,8 @@ def main() -> None:
     parser.add_argument(
         "--formats", nargs="+", default=list(FORMATS), metavar="F", help="names, or tables as in a plan"
     )
-    parser.add_argument("--photos", type=int, default=250, metavar="N")
-    parser.add_argument("--windows", type=int, default=4, metavar="N", help=f"of {WINDOW} tokens")
+    parser.add_argument("--photos", type=int, default=200, metavar="N")
+    parser.add_argument("--windows", type=int, default=3, metavar="N", help=f"of {WINDOW} tokens")
     parser.add_argument("--threads", type=int, default=0, metavar="N", help="default: every core")
     parser.add_argument("--json", action="store_true")
     models.add_folder_option(parser)

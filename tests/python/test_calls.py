@@ -382,6 +382,12 @@ def test_other_layers_take_any_format(tmp_path, format, pattern, nodes, inputs, 
     assert 20 < sqnr(run_ort(model, feed)[0], ours) < 70
 
 
+def test_a_format_of_the_users_is_packed_and_reported_in_full(tmp_path):
+    result = write(tmp_path, linear_model(weight(256, 512)), 'weights = {format = "mxfp4", element = "int3"}')
+    assert result.report.layers[0].weights == "mxfp4 element=int3"
+    assert result.ratio == pytest.approx(3.25 / 32, abs=0.01)
+
+
 def test_a_product_of_activations_has_its_blocks_along_the_summed_axis(tmp_path):
     feed = {"a": normal(2, 5, 40), "b": normal(2, 40, 7, seed=1)}
     model = make_model([node("MatMul", ["a", "b"], ["y"])], feed, ["y"])
