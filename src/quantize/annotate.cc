@@ -31,6 +31,14 @@ bool matches_role(const Rule& rule, const Layer& layer) {
   return rule.roles.empty() || std::ranges::count(rule.roles, layer.role) > 0;
 }
 
+// A format that a plan defines has the name of the one that it started from, which alone would mislead.
+std::string reported_name(const Format& format) {
+  const Format& named = find_format(format.name);
+  const bool is_new = format.element != named.element || format.block != named.block || format.is_tiled ||
+                      format.scale_type != named.scale_type;
+  return is_new ? to_string(format) : format.name;
+}
+
 Annotation apply(const Rule& rule, const LayerPattern& pattern, Layer layer) {
   Annotation annotation{std::move(layer), std::string(pattern.name), rule.place};
   if (pattern.has_weights) annotation.weights = rule.weights;
@@ -229,8 +237,9 @@ void Annotation::keep_activations_float(const std::string& why) {
 std::vector<LayerPlan> Annotations::describe() const {
   std::vector<LayerPlan> plans;
   for (const Annotation& each : layers) {
-    plans.push_back({each.layer.name, each.pattern, each.rule, each.weights.name, each.activations.name,
-                     each.outputs.name, each.layer.weight_count(), each.reason});
+    plans.push_back({each.layer.name, each.pattern, each.rule, reported_name(each.weights),
+                     reported_name(each.activations), reported_name(each.outputs), each.layer.weight_count(),
+                     each.reason});
   }
   return plans;
 }
