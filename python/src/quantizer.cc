@@ -117,6 +117,8 @@ void bind_builtin_quantizer(nb::module_& module) {
 }  // namespace
 
 void bind_quantizer(nb::module_& module) {
+  // A model's gradients are our tensors, and PyTorch may still hold them when the interpreter exits.
+  nb::set_leak_warnings(false);
   nb::class_<TensorView>(module, "TensorView").def("__init__", make_view, nb::keep_alive<1, 3>());
   bind_quantized_tensor(module);
   bind_builtin_quantizer(module);
