@@ -6,9 +6,6 @@
 namespace bitwright {
 namespace {
 
-// The longest stretch that we know, Wan's RoPE from the older exporter, has about 40 nodes.
-constexpr std::size_t kLongestWalk = 128;
-
 // Which inputs give the elements of an operator's result, as bits.
 constexpr unsigned kFirstInput = 0b001;
 constexpr unsigned kEveryInput = ~0U;
@@ -77,7 +74,8 @@ std::vector<float> pair_rotation_values() {
 }
 
 // Breadth first. `neighbours` gives the nodes next to a value, and `onward` the values beyond a node.
-Reach walk(const std::string& start, FunctionRef<std::vector<const Node*>(const std::string&)> neighbours,
+Reach walk(const std::string& start, std::size_t most_nodes,
+           FunctionRef<std::vector<const Node*>(const std::string&)> neighbours,
            FunctionRef<bool(const Node&)> passes, FunctionRef<std::vector<std::string>(const Node&)> onward) {
   Reach reach{.values = {start}};
   std::unordered_set<const Node*> seen;
@@ -85,7 +83,7 @@ Reach walk(const std::string& start, FunctionRef<std::vector<const Node*>(const 
   for (std::size_t i = 0; i < queue.size(); ++i) {
     for (const Node* node : neighbours(queue[i])) {
       if (!seen.insert(node).second) continue;
-      if (seen.size() > kLongestWalk) {
+      if (seen.size() > most_nodes) {
         reach.is_cut_short = true;
         return reach;
       }
@@ -107,6 +105,7 @@ Reach walk(const std::string& start, FunctionRef<std::vector<const Node*>(const 
 Flow::Flow(Editor& editor, const KnownTypes& types) : editor_(editor), types_(types) {
   editor.for_each_node([&](const Node& node) {
     const auto is_given = [&](const std::string& input) { return input.empty() || is_weight(input); };
+    if (rotates_pairs(editor, node)) pair_rotations_.insert(&node);
     if (!has_subgraph(node) && std::ranges::all_of(node.inputs, is_given))
       computed_weights_.insert(node.outputs.begin(), node.outputs.end());
   });
@@ -121,13 +120,13 @@ bool Flow::is_linear(const Node& node) const {
   if (node.domain == kFileDomain) return node.op == "Linear";
   const bool multiplies =
       node.is("MatMul") || node.is("Gemm") || node.is("MatMulInteger") || node.is("Einsum");
-  if (!multiplies || !is_weight(node.inputs[1]) || rotates_pairs(editor_, node)) return false;
+  if (!multiplies || !is_weight(node.inputs[1]) || pair_rotations_.contains(&node)) return false;
   const auto type = types_.find(node.inputs[1]);
   return node.is("Einsum") || type == types_.end() || type->second.rank() == 2;
 }
 
 bool Flow::is_step(const Node& node, unsigned steps) const {
-  return (flow_step(node).kind & steps) != 0 || ((steps & kMoves) != 0 && rotates_pairs(editor_, node));
+  return (flow_step(node).kind & steps) != 0 || ((steps & kMoves) != 0 && pair_rotations_.contains(&node));
 }
 
 std::vector<std::string> Flow::sources(const Node& node) const {
@@ -146,17 +145,17 @@ std::vector<std::string> Flow::sources(const Node& node) const {
   return values;
 }
 
-Reach Flow::upstream(const std::string& value, unsigned steps) const {
+Reach Flow::upstream(const std::string& value, unsigned steps, std::size_t most_nodes) const {
   const auto producers = [&](const std::string& result) {
     const Node* const node = editor_.producer(result);
     return node != nullptr ? std::vector{node} : std::vector<const Node*>();
   };
   return walk(
-      value, producers, [&](const Node& node) { return is_step(node, steps); },
+      value, most_nodes, producers, [&](const Node& node) { return is_step(node, steps); },
       [&](const Node& node) { return sources(node); });
 }
 
-Reach Flow::downstream(const std::string& value, unsigned steps) const {
+Reach Flow::downstream(const std::string& value, unsigned steps, std::size_t most_nodes) const {
   const auto readers = [&](const std::string& input) {
     std::vector<const Node*> nodes;
     for (const Node* node : editor_.readers(input) | std::views::take(kLongestWalk)) {
@@ -167,7 +166,7 @@ Reach Flow::downstream(const std::string& value, unsigned steps) const {
   const auto results = [](const Node& node) {
     return node.is("Split") ? node.outputs : std::vector{node.outputs.at(0)};
   };
-  return walk(value, readers, [&](const Node& node) { return is_step(node, steps); }, results);
+  return walk(value, most_nodes, readers, [&](const Node& node) { return is_step(node, steps); }, results);
 }
 
 std::string Flow::origin(std::string value, unsigned steps) const {

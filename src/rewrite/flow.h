@@ -18,6 +18,9 @@ enum FlowSteps : std::uint8_t {
   kMixes = 32,   ///< convolutions and pooling
 };
 
+/// The longest stretch that we know, Wan's RoPE from the older exporter, has about 40 nodes.
+inline constexpr std::size_t kLongestWalk = 128;
+
 /// What a walk found. It looks at a bounded number of nodes, nearest first, so a walk from every node of a
 /// graph still takes linear time.
 struct Reach {
@@ -39,8 +42,8 @@ class Flow {
   bool is_step(const Node& node, unsigned steps) const;
 
   /// Walks leave out weights, lone numbers, and the inputs that give indices or sizes.
-  Reach upstream(const std::string& value, unsigned steps) const;
-  Reach downstream(const std::string& value, unsigned steps) const;
+  Reach upstream(const std::string& value, unsigned steps, std::size_t most_nodes = kLongestWalk) const;
+  Reach downstream(const std::string& value, unsigned steps, std::size_t most_nodes = kLongestWalk) const;
 
   /// Goes upstream while each step, or linear layer, has just one activation to read.
   std::string origin(std::string value, unsigned steps) const;
@@ -52,6 +55,7 @@ class Flow {
   const Editor& editor_;
   const KnownTypes& types_;
   std::unordered_set<std::string> computed_weights_;
+  std::unordered_set<const Node*> pair_rotations_;
 };
 
 /// How many values `pair_rotation` turns at once.

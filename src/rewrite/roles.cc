@@ -13,6 +13,8 @@ namespace {
 constexpr unsigned kAroundHeads = kMoves | kSums | kScales | kNorms;
 // What may lie between the residual stream and a block: norms, and modulation.
 constexpr unsigned kAroundBlocks = kMoves | kSums | kScales | kNorms;
+// A walk along the residual stream would go on to the end of the model, and only its start matters.
+constexpr std::size_t kNearStream = 40;
 
 // Looser than an AttentionMatch: whatever happens to the scores, the operands are known.
 struct AttentionParts {
@@ -127,11 +129,12 @@ class RoleFinder {
 
   // Whether what `last` gives is added to something that `first` was made from.
   bool joins_own_stream(const Node& first, const Node& last) const {
-    const std::unordered_set<std::string> before = flow_.upstream(first.inputs[0], kAroundBlocks).values;
-    const Reach after = flow_.downstream(last.outputs[0], kAroundBlocks);
+    const std::unordered_set<std::string> before =
+        flow_.upstream(first.inputs[0], kAroundBlocks, kNearStream).values;
+    const Reach after = flow_.downstream(last.outputs[0], kAroundBlocks, kNearStream);
     const auto is_stream = [&](const std::string& term) {
       if (after.values.contains(term)) return false;
-      return std::ranges::any_of(flow_.upstream(term, kMoves | kSums | kScales).values,
+      return std::ranges::any_of(flow_.upstream(term, kMoves | kSums | kScales, kNearStream).values,
                                  [&](const std::string& value) { return before.contains(value); });
     };
     // The sum of parallel branches, or of experts, may come before the stream's own.
@@ -148,7 +151,7 @@ class RoleFinder {
 
   // A feed-forward block is linear layers, an activation and one more linear layer, on a residual stream.
   void label_feed_forward(const Node& last, Roles& roles) {
-    const Reach hidden = flow_.upstream(last.inputs[0], kAroundBlocks | kCurves | kMixes);
+    const Reach hidden = flow_.upstream(last.inputs[0], kAroundBlocks | kCurves | kMixes, kNearStream);
     const auto is_curve = [&](const Node* node) { return flow_.is_step(*node, kCurves); };
     const auto is_writer = [&](const Node* node) { return writers_.contains(node); };
     const std::vector<const Node*> firsts = linear_ends(hidden);
