@@ -176,7 +176,7 @@ def test_padding_keeps_masks_and_hidden_rows(tmp_path, form, low, free):
         tmp_path, net, [net.attend("q", "k", "v", masked)], "[prepare]\npad_sequences = 128"
     )
     assert [layer.fused for layer in bitwright.inspect(path).roles] == [True]
-    assert any((each == -1e9).any() for each in weights) or form != "none"
+    assert form != "none" or any(-1e9 in each.astype(np.float64) for each in weights)
 
     model = onnx.load(path)
     (softmax,) = (each.output[0] for each in model.graph.node if each.op_type == "Softmax")
