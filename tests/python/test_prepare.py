@@ -217,3 +217,10 @@ def test_bad_settings_are_refused(tmp_path, toml, message):
     path = net.save(tmp_path, net.Neg(net.input("x", 1)))
     with pytest.raises(bitwright.Error, match=message):
         bitwright.inspect(path, plan=write_plan(tmp_path, toml))
+
+
+def test_fixed_queries_and_free_keys_stay_fused_when_padded(tmp_path):
+    net = Net()
+    k, v = (net.input(name, 1, 2, 9, 8, free=[2]) for name in "kv")
+    _, path = prepared(tmp_path, net, [net.attend(net.input("q", 1, 2, 3, 8), k, v)], PREPARE)
+    assert [layer.fused for layer in bitwright.inspect(path).roles] == [True]
