@@ -319,7 +319,7 @@ std::optional<KnownType> TypeInference::by_own_rule(const Node& node) const {
   std::optional<KnownType> input = copy_of(node.inputs.at(0));
   if (!input) return std::nullopt;
   if (node.is("NonZero")) return KnownType{DType::i64, {input->rank(), std::nullopt}};
-  if (node.is("Slice") && node.has_input(3) && elements(node.inputs[3]) &&
+  if (is_one_of(node, {"Slice", "Pad"}) && node.has_input(3) && elements(node.inputs[3]) &&
       type(node.inputs[3])->dtype == DType::i64) {
     const Tensor axes = elements(node.inputs[3]).value_or(Tensor());
     for (const Index axis : axes.values<Index>()) input->shape[normalize_axis(axis, input->rank())].reset();
