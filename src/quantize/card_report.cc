@@ -74,7 +74,10 @@ std::string fix_input_shapes(Graph& graph, TensorMap sample) {
     }
     shapes.push_back(text("{} {}", input.name, to_string(input)));
   }
-  return join(shapes);
+  constexpr std::size_t kMostListed = 4;  // a cache has dozens
+  if (shapes.size() <= kMostListed) return join(shapes);
+  return text("{} and {} more", join({shapes.begin(), shapes.begin() + kMostListed}),
+              shapes.size() - kMostListed);
 }
 
 // Layers off the engine count too, as they are stored. A weight that several layers read alike counts once.
@@ -196,6 +199,22 @@ void warn_of_fused_gates(const Graph& graph, Annotations& annotations) {
   }
 }
 
+// Their results would otherwise pass for the card's.
+void warn_of_layers_off_the_engine(const Plan& plan, Annotations& annotations) {
+  bool asks_for_engine = false;
+  for (const Rule& rule : plan.rules) {
+    if (!rule.arithmetic.is_tenstorrent()) continue;
+    asks_for_engine = true;
+    for (const Annotation& each : annotations.layers) {
+      if (each.rule != rule.place || runs_on_engine(each) || each.reason.empty()) continue;
+      annotations.warnings.push_back(
+          text("{}: \"{}\" is not on the matrix engine ({})", rule.place, each.layer.name, each.reason));
+    }
+  }
+  if (asks_for_engine && std::ranges::none_of(annotations.layers, runs_on_engine))
+    annotations.warnings.emplace_back("the plan puts no layer of this model on the matrix engine");
+}
+
 }  // namespace
 
 std::optional<Card> find_target(const std::string& target) {
@@ -222,7 +241,8 @@ std::optional<TenstorrentReport> report_for_card(const Graph& graph, const Annot
   return std::move(reporter).finish(inputs, warnings);
 }
 
-void warn_of_engine_settings(const Graph& graph, Annotations& annotations) {
+void warn_of_engine_settings(const Graph& graph, const Plan& plan, Annotations& annotations) {
+  warn_of_layers_off_the_engine(plan, annotations);
   const auto approximate = std::ranges::count_if(
       annotations.layers, [](const Annotation& each) { return each.arithmetic.approximate; });
   if (approximate > 0) annotations.warnings.push_back(approximate_mode_warning(approximate));

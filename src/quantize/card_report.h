@@ -19,8 +19,9 @@ std::optional<TenstorrentReport> report_for_card(const Graph& graph, const Annot
                                                  const std::optional<Card>& target, const TensorMap& sample,
                                                  std::vector<std::string>& warnings);
 
-/// Warns of the approximate mode, and of layers that break the constraint of the fused gate and residual.
-void warn_of_engine_settings(const Graph& graph, Annotations& annotations);
+/// Warns of the approximate mode, of layers that the engine could not take, and of those that break the
+/// constraint of the fused gate and residual.
+void warn_of_engine_settings(const Graph& graph, const Plan& plan, Annotations& annotations);
 
 /// The warning of the approximate mode, for a model whose plan has been applied already.
 std::vector<std::string> engine_warnings(const Graph& graph);

@@ -124,6 +124,23 @@ def test_nan_and_infinity_are_numbers_like_any_other(plan, number_format):
     assert_same_bits(product(others.T.copy(), special.T.copy(), rules), expected.T.copy())
 
 
+def test_packers_hand_the_engine_the_vendors_bits(plan):
+    """These blocks hold NaN, infinity and denormals."""
+    arrays = np.load(VECTORS.parent / "formats" / "pack_edge.npz")
+    x, decoded = arrays["x"], arrays["bfp8_host_dec"]
+    for scale in np.float32([2.0**-30, 2.0**40]):
+        left, right = (np.eye(size, dtype=np.float32) * scale for size in x.shape)
+        assert_same_bits(product(x, right, plan("bfloat8_b")), product(decoded, right, plan("f32")))
+        assert_same_bits(product(left, x, plan(w="bfloat8_b")), product(left, decoded, plan(w="f32")))
+
+
+def test_a_layer_that_the_engine_cannot_take_is_named(plan):
+    with pytest.warns(UserWarning, match="matrix engine") as caught:
+        product(normal(2, 32), normal(32), plan())
+    assert '"y" is not on the matrix engine' in str(caught[0].message)
+    assert "puts no layer" in str(caught[1].message)
+
+
 # Relative errors at 64x1024x64, computed with the vendor's simulator.
 PUBLISHED_ERRORS = {
     ("f32", "f32"): [0.0311, 0.0072, 0.0013, 0.0012, 0.0248, 0.0201, 0.0206],
