@@ -250,7 +250,7 @@ Annotations annotate(const Graph& graph, const Plan& plan, bool has_data) {
     if (has_data || !rule.only_with_data) annotator.apply_rule(rule);
   }
   Annotations annotations = std::move(annotator).finish();
-  warn_of_engine_settings(graph, annotations);
+  warn_of_engine_settings(graph, plan, annotations);
   return annotations;
 }
 
