@@ -14,9 +14,7 @@ namespace {
 // Each function maps a row of at least one element to another row, which does not overlap it.
 
 /// y = exp(x - the greatest x), and returns the sum of y.
-float shifted_exp(const float* x, float* y, Index n) {
-  return vector_kernels().shifted_exp(x, 1, nullptr, y, n);
-}
+float shifted_exp(const float* x, float* y, Index n) { return vector_kernels().shifted_exp(x, y, n); }
 
 double shifted_exp(const double* x, double* y, Index n) {
   const double shift = *std::max_element(x, x + n);

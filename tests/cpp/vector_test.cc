@@ -103,20 +103,19 @@ TEST_P(Vector, CombinesWithEitherSideBroadcast) {
 
 TEST_P(Vector, ShiftedExpGivesSoftmax) {
   for (Index n = 1; n < 150; n += 3) {
-    const std::vector<float> x = random.normals(n, 4);
-    std::vector<float> mask(n, 0);
-    for (Index i = 1; i < n; i += 3) mask[i] = i % 2 == 0 ? -kInfinity : std::numeric_limits<float>::lowest();
+    std::vector<float> x = random.normals(n, 2);
+    for (Index i = 1; i < n; i += 3) x[i] = i % 2 == 0 ? -kInfinity : std::numeric_limits<float>::lowest();
     std::vector<float> y(n);
-    const float sum = kernels.shifted_exp(x.data(), 0.5F, mask.data(), y.data(), n);
+    const float sum = kernels.shifted_exp(x.data(), y.data(), n);
     double exact_sum = 0;
-    for (Index i = 0; i < n; ++i) exact_sum += std::exp(0.5 * x[i] + mask[i]);
+    for (Index i = 0; i < n; ++i) exact_sum += std::exp(double{x[i]});
     for (Index i = 0; i < n; ++i) {
-      const double exact = std::exp(0.5 * x[i] + mask[i]) / exact_sum;
+      const double exact = std::exp(double{x[i]}) / exact_sum;
       ASSERT_NEAR(y[i] / sum, exact, 3e-6 * exact);  // a masked entry is exactly zero
     }
   }
   for (std::vector<float> row : {std::vector{1.0F, kNan, 2.0F}, std::vector(3, -kInfinity)}) {
-    EXPECT_TRUE(std::isnan(kernels.shifted_exp(row.data(), 1, nullptr, row.data(), 3)));
+    EXPECT_TRUE(std::isnan(kernels.shifted_exp(row.data(), row.data(), 3)));
   }
 }
 

@@ -116,7 +116,7 @@ class EngineAttention::Task {
     const Index counted = std::isfinite(result.greatest) ? visible : 0;
     std::fill(scores + counted, scores + keys, 0.0F);
     if (counted == 0) return {result.greatest, result.greatest == -INFINITY ? 0 : NAN};
-    vector_kernels(isa_).shifted_exp(scores, 1, nullptr, scores, counted);
+    vector_kernels(isa_).shifted_exp(scores, scores, counted);
     pack_results(bf16_, scores, counted, isa_);
     result.sum = static_cast<float>(std::accumulate(scores, scores + counted, 0.0));
     return result;

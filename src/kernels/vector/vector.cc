@@ -46,22 +46,19 @@ namespace {
   }
 }
 
-// Writes x * scale + mask, and returns the greatest. A NaN may be missed here; it reaches the sum anyway.
-HWY_INLINE Floats scale_and_mask(const float* x, float scale, const float* mask, float* y, Index n) {
+// A NaN may be missed here; it reaches the sum anyway.
+HWY_INLINE Floats greatest_of(const float* x, Index n) {
   const auto step = [&](Index i, auto count, Floats& greatest) HWY_ATTR {
-    const Floats value =
-        hn::MulAdd(load(x + i, count), splat(scale), mask != nullptr ? load(mask + i, count) : splat(0));
-    store(value, y + i, count);
-    greatest = hn::Max(greatest, pad(value, splat(-kInfinity), count));
+    greatest = hn::Max(greatest, pad(load(x + i, count), splat(-kInfinity), count));
   };
   const auto merge = [](Floats a, Floats b) HWY_ATTR { return hn::Max(a, b); };
   return hn::MaxOfLanes(kFloats, reduce_vectors(n, splat(-kInfinity), step, merge));
 }
 
-[[gnu::flatten]] float shifted_exp(const float* x, float scale, const float* mask, float* y, Index n) {
-  const Floats greatest = scale_and_mask(x, scale, mask, y, n);
+[[gnu::flatten]] float shifted_exp(const float* x, float* y, Index n) {
+  const Floats greatest = greatest_of(x, n);
   return sum_vectors(n, [&](Index i, auto count, Floats& sum) HWY_ATTR {
-    const Floats value = exp_of_negative(hn::Sub(load(y + i, count), greatest));
+    const Floats value = exp_of_negative(hn::Sub(load(x + i, count), greatest));
     store(value, y + i, count);
     sum = hn::Add(sum, pad(value, splat(0), count));
   });

@@ -52,9 +52,9 @@ struct VectorKernels {
   void (*combine)(Operation op, const float* a, Index a_step, const float* b, Index b_step, float* y,
                   Index n);
 
-  /// y = exp(x * scale + mask - the greatest of those), and returns the sum of y. `mask` may be null. A row
-  /// that holds NaN, or only minus infinity, gives NaN, as softmax does.
-  float (*shifted_exp)(const float* x, float scale, const float* mask, float* y, Index n);
+  /// y = exp(x - the greatest x), and returns the sum of y. A row that holds NaN, or only minus infinity,
+  /// gives NaN, as softmax does.
+  float (*shifted_exp)(const float* x, float* y, Index n);
 
   /// y = (x - mean) / sqrt(variance + epsilon) * gamma + beta. Unless `centred`, the mean is taken as 0,
   /// which makes it RMS normalization. `gamma` and `beta` may be null.
