@@ -78,19 +78,29 @@ class AttentionMatcher {
     }
   }
 
-  // Whether the value is a product that only masks and factors have touched.
-  bool holds_scores(const std::string& value, int steps = kFarthestProduct) const {
+  // Tells the scores from a mask: they come from a product, by steps that serve nothing else.
+  bool holds_scores(const std::string& value, int steps) const {
     const Node* const node = editor_.sole_reader(value) != nullptr ? editor_.producer(value) : nullptr;
     if (node == nullptr || node->is("MatMul")) return node != nullptr;
-    const bool passes = node->is("Add") || node->is("Where") || node->is("Mul") || node->is("Div");
-    return steps > 0 && passes && std::ranges::any_of(node->inputs, [&](const std::string& input) {
+    return steps > 0 && std::ranges::any_of(node->inputs, [&](const std::string& input) {
              return holds_scores(input, steps - 1);
            });
   }
 
+  // Which operand of an Add holds the scores. A mask may come from a product too, as a learned bias does, so
+  // the nearer one decides.
+  int side_of_scores(const Node& add) const {
+    for (int steps = 0; steps <= kFarthestProduct; ++steps) {
+      for (const int side : {0, 1}) {
+        if (holds_scores(add.inputs[side], steps)) return side;
+      }
+    }
+    return 0;
+  }
+
   std::string without_masks(std::string scores) {
     while (const Node* const add = inner(scores, "Add")) {
-      const int side = holds_scores(add->inputs[0]) ? 0 : 1;
+      const int side = side_of_scores(*add);
       found_.masks.insert(found_.masks.begin(), add->inputs[1 - side]);
       found_.nodes.push_back(add);
       scores = add->inputs[side];
