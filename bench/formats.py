@@ -124,18 +124,21 @@ def text_task(args: argparse.Namespace) -> Task:
 TASKS = {"resnet50": photo_task, "gpt2": text_task}
 
 
-def write_model(task: Task, setting: str, scratch: Path, threads: int) -> Path:
+def write_model(task: Task, setting: str, scratch: Path, args: argparse.Namespace) -> Path:
     """`setting` is a format's name, or a table as a plan spells it."""
-    plan = FORMATS.get(setting, "")
-    if plan == "float":
+    if setting == "f32":
         return task.source
-    if not plan:
-        plan = str(scratch / "plan.toml")
-        Path(plan).write_text(PLAN.format(format=setting if setting.startswith("{") else f'"{setting}"'))
+    rules = "".join(f'[[rule]]\nname = "{glob}"\n' for glob in args.keep_float)
+    if built_in := FORMATS.get(setting):
+        rules += f'[[rule]]\ninclude = "{built_in}"\n'
+    else:
+        rules += PLAN.format(format=setting if setting.startswith("{") else f'"{setting}"')
+    plan = scratch / "plan.toml"
+    plan.write_text(rules, encoding="utf-8")
     path = scratch / "quantized.onnx"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of low accuracy, which the table shows
-        bitwright.quantize(task.source, path, plan=plan, threads=threads)
+        bitwright.quantize(task.source, path, plan=plan, threads=args.threads)
     return path
 
 
@@ -143,7 +146,7 @@ def score_model(name: str, scratch: Path, args: argparse.Namespace) -> Iterator[
     task = TASKS[name](args)
     expected = None
     for setting in dict.fromkeys(["f32", *args.formats]):
-        path = write_model(task, setting, scratch, args.threads)
+        path = write_model(task, setting, scratch, args)
         session = bitwright.Session(path, threads=args.threads)
         kept = np.concatenate(
             [task.keep(i, session.run(["logits"], feed)[0]) for i, feed in enumerate(task.feeds)]
@@ -179,6 +182,7 @@ def main() -> None:
     parser.add_argument(
         "--formats", nargs="+", default=list(FORMATS), metavar="F", help="names, or tables as in a plan"
     )
+    parser.add_argument("--keep-float", nargs="+", default=[], metavar="GLOB", help="layers to leave out")
     parser.add_argument("--photos", type=int, default=200, metavar="N")
     parser.add_argument("--windows", type=int, default=3, metavar="N", help=f"of {WINDOW} tokens")
     parser.add_argument("--threads", type=int, default=0, metavar="N", help="default: every core")
