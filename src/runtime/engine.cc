@@ -108,9 +108,9 @@ std::vector<StepTime> Engine::profile(const TensorMap& inputs, int runs) const {
     }
     for (std::size_t i = 0; i < times.size(); ++i) times[i].shape = worker.execution.step_shape(i);
   });
-  std::vector<StepTime> run_steps;
+  std::vector<StepTime> run_steps;  // the others only follow shapes, and cost a repeated run nothing
   for (std::size_t i = 0; i < times.size(); ++i) {
-    if (program_.steps[i].elements_needed) run_steps.push_back(times[i]);
+    if (program_.steps[i].elements_needed && !program_.steps[i].settled) run_steps.push_back(times[i]);
   }
   return run_steps;
 }

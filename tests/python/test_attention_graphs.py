@@ -49,14 +49,14 @@ def attention_nodes(masking=(), guard=False):
 
 @pytest.fixture
 def steps(cli, tmp_path):
-    """The operators that run, apart from those that only rename or measure."""
+    """The operators that run, apart from those that only rename."""
 
     def profile(model, feed):
         np.savez(tmp_path / "feed.npz", **feed)
         path = save(model, tmp_path / "model.onnx") if not isinstance(model, type(tmp_path)) else model
         done = cli("bench", path, "--input", tmp_path / "feed.npz", "--profile", "--json")
         ops = [step["op"] for step in json.loads(done.stdout)["steps"]]
-        return [op for op in ops if op not in ("Shape", "Reshape")]
+        return [op for op in ops if op != "Reshape"]
 
     return profile
 
@@ -117,7 +117,10 @@ def test_scores_replaced_by_where(check, fill, selects_first):
     flags[7, 3] ^= fill == -1e4  # a row of nothing else would show only how sums near 1e4 are rounded
     feed = PLAIN_FEED | {"flags": flags, "bias": normal(HEADS, 1, LENGTH)}
     check(
-        PLAIN_HEADS + attention_nodes(masking), feed, {"fill": np.float32(fill)}, ["Attention"] * (fill == -3)
+        PLAIN_HEADS + attention_nodes(masking),
+        feed,
+        {"fill": np.float32(fill)},
+        ["Attention"] * bool(fill == -3),
     )
 
 
