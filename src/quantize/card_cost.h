@@ -30,7 +30,7 @@ struct CardCost {
 };
 
 /// Only the formats and the arithmetic of `settings` are read.
-CardCost estimate_cost(const Card& card, const TileWork& work, const Annotation& settings);
+CardCost estimate_cost(const Card& card, const TileWork& plain, const Annotation& settings);
 
 /// The bytes that a layer's weights and bias take on a card, whatever the sizes of its inputs.
 Index card_weight_bytes(const Annotation& annotation);

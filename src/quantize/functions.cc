@@ -183,7 +183,8 @@ Graph attention_body(const Node& call) {
 Graph round_body(const Node& call) {
   FunctionBody body;
   const Format format = parse_format(call.get<std::string>("format", ""));
-  return std::move(body).finish(spell_rounding(format, body.input("X"), call.get<Index>("axis", -1)));
+  const Term rounded = spell_rounding(format, body.input("X"), call.get<Index>("axis", -1));
+  return std::move(body).finish(rounded);
 }
 
 Graph decode_body(const Node& call) {

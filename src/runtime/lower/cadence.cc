@@ -86,7 +86,7 @@ class CadenceRewriter {
     inputs[1] = editor_.add_constant("scale", Constant::scalar(scale));
     if (operand.type == DType::i16 && !operand.dequantize->has_input(2))
       inputs = {inputs[0], inputs[1], editor_.add_constant("zero_point", Constant::scalar<std::int16_t>(0))};
-    const std::string result = editor_.add(inputs[0] + "_rescaled", "DequantizeLinear", inputs);
+    std::string result = editor_.add(inputs[0] + "_rescaled", "DequantizeLinear", inputs);
     if (operand.transpose == nullptr) return result;
     return editor_.add(result, "Transpose", {result}, operand.transpose->attributes);
   }
