@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 import numpy as np
 import numpy.typing as npt
-import onnx
+from product import product_model
 from report import cpu_name, print_table
 
 import bitwright
@@ -33,14 +33,7 @@ RECIPES = {
 
 
 def float_layer(x: Matrix, w: Matrix, threads: int) -> Callable[[], object]:
-    graph = onnx.helper.make_graph(
-        [onnx.helper.make_node("MatMul", ["x", "w"], ["y"])],
-        "gemm",
-        [onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, x.shape)],
-        [onnx.helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, [len(x), len(w)])],
-        [onnx.numpy_helper.from_array(w.T.copy(), "w")],
-    )
-    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)], ir_version=8)
+    model = product_model(len(x), w.T.copy())
     session = bitwright.Session(model.SerializeToString(), threads=threads)
     return lambda: session.run(None, {"x": x})
 

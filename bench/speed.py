@@ -25,6 +25,7 @@ import numpy as np
 import onnx
 import peer
 import samples
+from product import product_model
 from report import cpu_name, note, print_table
 from samples import Feed
 
@@ -65,17 +66,8 @@ class Row:
 def gemm_workload(scratch: Path) -> Workload:
     m, k, n = GEMM
     random = np.random.default_rng(0)
-    graph = onnx.helper.make_graph(
-        [onnx.helper.make_node("MatMul", ["x", "w"], ["y"])],
-        "gemm",
-        [onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [m, k])],
-        [onnx.helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, [m, n])],
-        [onnx.numpy_helper.from_array(random.standard_normal((k, n), np.float32), "w")],
-    )
     path = scratch / "gemm.onnx"
-    onnx.save(
-        onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)], ir_version=8), path
-    )
+    onnx.save(product_model(m, random.standard_normal((k, n), np.float32)), path)
     feeds = [{"x": random.standard_normal((m, k), np.float32)}]
     return Workload(f"GEMM {m}x{k}x{n}", path, feeds, operations=2 * m * k * n)
 

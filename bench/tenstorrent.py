@@ -19,6 +19,7 @@ import numpy as np
 import onnx
 import samples
 import wan
+from product import product_model
 from report import cpu_name, note, print_table
 from samples import Feed
 
@@ -40,16 +41,7 @@ TOKENS = 128
 def speed(args: argparse.Namespace, scratch: Path) -> None:
     m, k, n = GEMM
     random = np.random.default_rng(0)
-    graph = onnx.helper.make_graph(
-        [onnx.helper.make_node("MatMul", ["x", "w"], ["y"])],
-        "gemm",
-        [onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [m, k])],
-        [onnx.helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, [m, n])],
-        [onnx.numpy_helper.from_array(random.standard_normal((k, n), np.float32), "w")],
-    )
-    model = onnx.helper.make_model(
-        graph, opset_imports=[onnx.helper.make_opsetid("", 21)]
-    ).SerializeToString()
+    model = product_model(m, random.standard_normal((k, n), np.float32)).SerializeToString()
     sessions = {"float32": bitwright.Session(model, threads=args.threads)}
     for name, settings in ARITHMETICS.items():
         plan = scratch / "plan.toml"

@@ -121,9 +121,9 @@ Method choose_method(const Encoded& left, const Encoded& right, bool scales_earl
 
 }  // namespace
 
-// Values of 2^-56 and up have no bit below
-// 2^-63, so all their products and sums are multiples of 2^-126, and none is denormal. Blocks of zeros have
-// the least scale of all, so a row whose scales leave a doubt is decoded to settle it.
+// Values of 2^-56 and up have no bit below 2^-63, so all their products and sums are multiples of 2^-126,
+// and none is denormal. Blocks of zeros have the least scale of all, so a row whose scales leave a doubt is
+// decoded to settle it.
 bool suits_bf16_kernel(const Encoded& encoded) {
   constexpr float kLeastValue = 0x1p-56F;
   constexpr float kLeastIntegerUnit = 0x1p-8F;  // no integer element counts in less of its block's scale

@@ -50,6 +50,20 @@ def product(x, w, plan, bias=None, threads=1):
     return run_ours(linear(x, w, bias), {"x": x}, plan=plan, threads=threads)[0]
 
 
+@pytest.fixture
+def products(cli, tmp_path):
+    """The product from a Session, and from `bitwright run --plan`."""
+
+    def run(x, w, plan, bias=None):
+        model = save(linear(x, w, bias), tmp_path / "model.onnx")
+        np.savez(tmp_path / "x.npz", x=x)
+        cli("run", model, "--plan", plan, "--input", tmp_path / "x.npz", "-o", tmp_path / "y.npz")
+        with np.load(tmp_path / "y.npz") as written:
+            return product(x, w, plan, bias), written["y"]
+
+    return run
+
+
 def assert_same_bits(actual, expected, message=""):
     np.testing.assert_array_equal(actual.view(np.uint32), expected.view(np.uint32), message)
 
@@ -74,23 +88,26 @@ def error(expected, actual):
 
 
 @pytest.mark.parametrize("file", ["matmul_ordinary", "matmul_wide", "matmul_edge"])
-def test_products_equal_the_simulator(plan, file):
+def test_products_equal_the_simulator(plan, products, file):
     arrays = np.load(VECTORS / f"{file}.npz")
     names = [name for name in arrays if name.startswith("y_")]
     assert len(names) >= 16
     for name in names:
-        assert_same_bits(product(arrays["x"], arrays["w"], plan(**settings_in(name))), arrays[name], name)
+        for result in products(arrays["x"], arrays["w"], plan(**settings_in(name))):
+            assert_same_bits(result, arrays[name], name)
 
 
-def test_k_blocks_and_the_bias_equal_the_simulator(plan):
+def test_k_blocks_and_the_bias_equal_the_simulator(plan, products):
     arrays = np.load(VECTORS / "linear.npz")
     x, w, k_block = arrays["x"], arrays["w"], 32 * int(arrays["k_block_tiles"])
     names = [name for name in arrays if name.startswith("y_")]
     assert len(names) == 6
     for name in names:
         settings = settings_in(name) | {"k_block": k_block}
-        assert_same_bits(product(x, w, plan(**settings)), arrays["partial" + name[1:]], name)
-        assert_same_bits(product(x, w, plan(outputs="bf16", **settings), arrays["bias"]), arrays[name], name)
+        for result in products(x, w, plan(**settings)):
+            assert_same_bits(result, arrays["partial" + name[1:]], name)
+        for result in products(x, w, plan(outputs="bf16", **settings), arrays["bias"]):
+            assert_same_bits(result, arrays[name], name)
 
 
 @pytest.mark.parametrize("isa", ["portable", "avx2", ""])

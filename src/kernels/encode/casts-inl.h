@@ -37,10 +37,7 @@ HWY_INLINE Floats with_plain_nan(Floats values, Floats results) {
 
 // Rounds to nearest, with ties to even.
 HWY_INLINE Floats with_mantissa(Floats values, int mantissa_bits) {
-  const int dropped = 23 - mantissa_bits;
-  const Ints parity = hn::And(shift_right(bits_of(values), ints(dropped)), ints(1));
-  const Ints raised = hn::Add(hn::Add(bits_of(values), ints((1 << (dropped - 1)) - 1)), parity);
-  return with_plain_nan(values, from_bits(hn::And(raised, ints(-(1 << dropped)))));
+  return with_plain_nan(values, from_bits(round_mantissa(bits_of(values), mantissa_bits)));
 }
 
 #if HWY_TARGET <= HWY_AVX2

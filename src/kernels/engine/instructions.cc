@@ -61,11 +61,6 @@ HWY_INLINE Ints shift_rounding(Ints doubled, Ints shift) {
   return hn::ShiftRight<1>(hn::Add(shift_right(doubled, shift), ints(1)));
 }
 
-// Ties to even. Not for NaN.
-HWY_INLINE Ints round_to_bf16(Ints bits) {
-  return keep(hn::Add(hn::Add(bits, ints(0x7FFF)), keep(hn::ShiftRight<16>(bits), 1)), kBf16Bits);
-}
-
 // A sum of products, which stands for doubled * 2^(exponent - 151).
 struct Group {
   Ints doubled;

@@ -179,6 +179,16 @@ HWY_INLINE Floats clamp_to_number(Floats x, Floats low, Floats high) {
 #endif
 }
 
+/// Rounds a float's bits to a mantissa of 1 to 22 bits, with ties to even. Not for NaN.
+HWY_INLINE Ints round_mantissa(Ints bits, int mantissa_bits) {
+  const int dropped = 23 - mantissa_bits;
+  const Ints parity = hn::And(hn::Shr(bits, hn::Set(kInts, dropped)), hn::Set(kInts, 1));
+  const Ints raised = hn::Add(hn::Add(bits, hn::Set(kInts, (1 << (dropped - 1)) - 1)), parity);
+  return hn::And(raised, hn::Set(kInts, -(1 << dropped)));
+}
+
+HWY_INLINE Ints round_to_bf16(Ints bits) { return round_mantissa(bits, 7); }
+
 /// Adding this to a float below 2^22 rounds it to even, and leaves the integer in the low bits of the sum.
 inline constexpr float kRoundingShift = 0x1.8p23F;
 

@@ -110,21 +110,19 @@ HWY_INLINE Floats greatest_of(const float* x, Index n) {
   store_codes(n, codes, [&](Index i, auto count) HWY_ATTR { return encoder.encode(load(x + i, count)); });
 }
 
-// Ties go to even, and NaN stays NaN.
-HWY_INLINE Floats round_to_bf16(Floats x) {
-  const Ints bits =
-      hn::BitCast(kInts, hn::IfThenElse(hn::Eq(x, x), x, splat(std::numeric_limits<float>::quiet_NaN())));
-  const Ints half = hn::Add(hn::Set(kInts, 0x7fff), hn::And(hn::ShiftRight<16>(bits), hn::Set(kInts, 1)));
-  return hn::BitCast(kFloats, hn::And(hn::Add(bits, half), hn::Set(kInts, ~0xffff)));
+// NaN stays NaN.
+HWY_INLINE Floats nearest_bf16(Floats x) {
+  return hn::IfThenElse(hn::Eq(x, x), hn::BitCast(kFloats, round_to_bf16(hn::BitCast(kInts, x))),
+                        splat(std::numeric_limits<float>::quiet_NaN()));
 }
 
 [[gnu::flatten]] void split(const float* x, float* y, Index stride, Index n) {
   for_each_vector(n, [&](Index i, auto count) HWY_ATTR {
     const Floats value = load(x + i, count);
-    const Floats high = round_to_bf16(value);
+    const Floats high = nearest_bf16(value);
     store(high, y + i, count);
     store(high, y + stride + i, count);
-    store(round_to_bf16(hn::Sub(value, high)), y + 2 * stride + i, count);
+    store(nearest_bf16(hn::Sub(value, high)), y + 2 * stride + i, count);
   });
 }
 

@@ -2,11 +2,9 @@
 // their arithmetic. The other passes keep every value, so they need to know nothing of it.
 //
 // A convolution, a sum, a softmax and a layer normalization need only a QuantizeLinear that multiplies by the
-// reciprocal. The others round once, after multiplying an integer by one ratio, so all scales but that become
-// 1:
+// reciprocal. The others round once, after multiplying an integer by one ratio, so every other scale is 1:
 //
-//   Quantize(Dequantize(x, sx) * Dequantize(w, sw), so)  ->  Quantize(Dequantize(x, 1) * Dequantize(w,
-//   ratio), 1)
+//   Q(DQ(x, sx) * DQ(w, sw), so)  ->  Q(DQ(x, 1) * DQ(w, ratio), 1)
 #include "ops/cadence.h"
 
 #include <algorithm>
