@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+namespace bitwright {
+
+/// Carries messages between processes that run one job together. The executable implements it with MPI.
+/// Calls may come from different threads, but never two at once.
+class Cluster {
+ public:
+  struct Message {
+    int from = 0;
+    std::string bytes;
+  };
+
+  virtual ~Cluster() = default;
+
+  /// This process's number, from 0.
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+
+  /// One rank's messages to another arrive in order. Two ranks may send to each other at once.
+  virtual void send(int to, const std::string& bytes) = 0;
+  /// The next message from any rank. It does not wait for one.
+  virtual std::optional<Message> receive() = 0;
+};
+
+}  // namespace bitwright
