@@ -22,8 +22,8 @@ namespace bitwright {
 template <class T>
 const T& copy_for(Isa isa, const T* fallback, std::type_identity_t<const T*> avx2,
                   std::type_identity_t<const T*> avx512) {
-  if (isa >= Isa::avx512 && avx512 != nullptr) return *avx512;
-  return isa >= Isa::avx2 && avx2 != nullptr ? *avx2 : *fallback;
+  if (includes(isa, Isa::avx512) && avx512 != nullptr) return *avx512;
+  return includes(isa, Isa::avx2) && avx2 != nullptr ? *avx2 : *fallback;
 }
 
 }  // namespace bitwright
