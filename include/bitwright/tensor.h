@@ -66,6 +66,18 @@ constexpr DType dtype_of() {
 
 using Shape = std::vector<std::int64_t>;
 
+class Tensor;
+
+/// Not for users. The Python package shows a decoder's cache where it lies through these.
+namespace detail {
+class CacheView;
+/// Whether the elements lie in memory that a longer or a shorter cache may share. They must not be written.
+bool is_cache_view(const Tensor& tensor);
+/// Where the elements lie, and their strides. Unlike `Tensor::bytes`, this never copies.
+const std::byte* elements_in_place(const Tensor& tensor);
+Shape strides_in_place(const Tensor& tensor);
+}  // namespace detail
+
 /// A dense, row-major array. Copies share their elements; `clone` does not.
 class Tensor {
  public:
@@ -87,19 +99,21 @@ class Tensor {
   std::int64_t size() const { return size_; }
   std::size_t byte_size() const;
 
-  std::byte* bytes() { return data_; }
-  const std::byte* bytes() const { return data_; }
+  /// A decoder's cache, as a run returns it, is copied into dense order when it is first looked at. One that
+  /// is only passed on to the next run is not: see docs/decoding.md.
+  std::byte* bytes() { return cache_ ? dense_cache() : data_; }
+  const std::byte* bytes() const { return cache_ ? dense_cache() : data_; }
 
   /// The elements. Throws unless T is the tensor's element type.
   template <class T>
   std::span<T> values() {
     require(dtype_of<T>());
-    return {reinterpret_cast<T*>(data_), static_cast<std::size_t>(size_)};
+    return {reinterpret_cast<T*>(bytes()), static_cast<std::size_t>(size_)};
   }
   template <class T>
   std::span<const T> values() const {
     require(dtype_of<T>());
-    return {reinterpret_cast<const T*>(data_), static_cast<std::size_t>(size_)};
+    return {reinterpret_cast<const T*>(bytes()), static_cast<std::size_t>(size_)};
   }
 
   Tensor clone() const;
@@ -108,14 +122,18 @@ class Tensor {
 
  private:
   friend class Execution;  // moves its own tensors between blocks of memory without allocating
+  friend class detail::CacheView;
 
   void require(DType dtype) const;
+  std::byte* dense_cache() const;
 
   DType dtype_ = DType::undefined;
+  bool is_result_ = false;  // of a session's run
   Shape shape_;
   std::int64_t size_ = 0;
   std::byte* data_ = nullptr;
   std::shared_ptr<const void> owner_;
+  std::shared_ptr<detail::CacheView> cache_;  // in place of the two above
 };
 
 /// Arrays by name: one batch of a model's inputs, or its outputs.

@@ -35,11 +35,11 @@ Tensor Tensor::copy_of(DType dtype, Shape shape, std::span<const std::byte> byte
 
 std::size_t Tensor::byte_size() const { return bitwright::byte_size(dtype_, size_); }
 
-Tensor Tensor::clone() const { return copy_of(dtype_, shape_, {data_, byte_size()}); }
+Tensor Tensor::clone() const { return copy_of(dtype_, shape_, {bytes(), byte_size()}); }
 
 Tensor Tensor::reshaped(Shape shape) const {
   if (element_count(shape) != size_) fail("cannot reshape {} to {}", to_string(shape_), to_string(shape));
-  return {dtype_, std::move(shape), data_, owner_};
+  return {dtype_, std::move(shape), bytes(), cache_ ? cache_ : owner_};
 }
 
 void Tensor::require(DType dtype) const {

@@ -74,7 +74,9 @@ class If final : public Op {
     std::vector<Tensor> results;
     for (std::size_t i = 0; i < state.copies.size(); ++i) {
       const Tensor& result = branch.output(i);
-      const auto is_viewed = [&](const Tensor* value) { return value->bytes() == result.bytes(); };
+      const auto is_viewed = [&](const Tensor* value) {  // a cache's view owns its memory
+        return !detail::is_cache_view(result) && detail::elements_in_place(*value) == result.bytes();
+      };
       results.push_back(std::ranges::any_of(captured, is_viewed) ? state.copies[i].set(result) : result);
     }
     return Prepared::lend(std::move(results));

@@ -27,7 +27,7 @@ void Execution::run(std::span<const Tensor* const> inputs, const RunContext& con
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     Slot& slot = slots_[program_.inputs[i]];
     set_type(slot, inputs[i]->dtype(), inputs[i]->shape());
-    slot.tensor.data_ = inputs[i]->data_;
+    point_at(slot.tensor, *inputs[i]);
     slot.elements_changed = ++now_;
   }
   for (std::size_t i = 0; i < states_.size(); ++i) {
@@ -42,17 +42,32 @@ void Execution::run(std::span<const Tensor* const> inputs, const RunContext& con
   }
   // Views, constants and settled values were not computed in their results' memory.
   for (std::size_t i = 0; i < results.size(); ++i) {
+    if (detail::is_cache_view(output(i)) && !can_take(*results[i], output(i))) {
+      *results[i] = output(i);
+      continue;
+    }
     std::byte* const target = result_memory(i);
     if (target != output(i).bytes()) std::copy_n(output(i).bytes(), output(i).byte_size(), target);
   }
 }
 
+void Execution::point_at(Tensor& tensor, const Tensor& source) {
+  tensor.data_ = source.data_;
+  tensor.cache_ = source.cache_;
+  tensor.is_result_ = source.is_result_;
+}
+
+bool Execution::can_take(const Tensor& result, const Tensor& value) {
+  return result.dtype() == value.dtype() && result.shape() == value.shape() && !result.cache_;
+}
+
 std::byte* Execution::result_memory(std::size_t i) {
   const Tensor& like = output(i);
   Tensor& result = *results_[i];
-  if (result.dtype() != like.dtype() || result.shape() != like.shape()) {
+  if (!can_take(result, like)) {
     const std::shared_ptr<std::byte> memory = recyclers_[i].take(like.byte_size());
     result = Tensor(like.dtype(), like.shape(), memory.get(), memory);
+    result.is_result_ = true;
   }
   return result.bytes();
 }
@@ -126,12 +141,13 @@ void Execution::place_outputs(const Program::Step& step, const StepState& state)
   for (std::size_t i = 0; i < step.outputs.size(); ++i) {
     Slot& slot = slots_[step.outputs[i]];
     slot.elements_changed = ++now_;
+    slot.tensor.cache_.reset();
     if (state.prepared.lent) {
       slot.block = kNoBlock;
-      slot.tensor.data_ = (*state.prepared.lent)[i].data_;
+      point_at(slot.tensor, (*state.prepared.lent)[i]);
     } else if (state.prepared.is_view()) {
       slot.block = slots_[step.inputs[0]].block;
-      slot.tensor.data_ = slots_[step.inputs[0]].tensor.data_;
+      slot.tensor.data_ = slots_[step.inputs[0]].tensor.bytes();
     } else if (step.settled) {
       slot.tensor.data_ = slot.own_memory.reserve(slot.tensor.byte_size());
     } else if (slot.output != kNoOutput && !results_.empty()) {

@@ -61,6 +61,10 @@ class Execution {
     std::any op_state;
   };
 
+  static void point_at(Tensor& tensor, const Tensor& source);
+  /// Whether a caller's tensor can be overwritten with the value.
+  static bool can_take(const Tensor& result, const Tensor& value);
+
   void set_type(Slot& slot, DType dtype, const Shape& shape);
   void run_step(const Program::Step& step, StepState& state, const RunContext& context);
   bool needs_preparing(const Program::Step& step, const StepState& state) const;
