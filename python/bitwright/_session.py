@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import tempfile
 import warnings
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from . import _core
 from ._arrays import Array, to_array, to_tensors
@@ -39,12 +39,13 @@ def describe(value: _core.ValueInfo) -> ValueInfo:
     return ValueInfo(value.name, f"tensor({element})", value.shape)
 
 
-def _open_serialized(model: bytes, threads: int, plan: str) -> _core.Session:
-    # The library maps its file, and a mapping outlives the file's name.
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "model.onnx"
-        path.write_bytes(model)
-        return _core.Session(path, threads, plan)
+def _store_serialized(model: bytes, owner: object) -> str:
+    """Returns the path of a nameless file that holds `model` for as long as `owner` lives."""
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    weakref.finalize(owner, file.close)
+    file.write(model)
+    file.flush()
+    return f"/proc/self/fd/{file.fileno()}"
 
 
 class Session:
@@ -59,10 +60,8 @@ class Session:
 
     def __init__(self, model: StrPath | bytes, *, threads: int = 0, plan: StrPath | None = None) -> None:
         plan_name = "" if plan is None else os.fspath(plan)
-        if isinstance(model, bytes):
-            self._session = _open_serialized(model, threads, plan_name)
-        else:
-            self._session = _core.Session(model, threads, plan_name)
+        path = _store_serialized(model, self) if isinstance(model, bytes) else model
+        self._session = _core.Session(path, threads, plan_name)
         self._input_dtypes = {value.name: value.dtype for value in self._session.get_inputs()}
         for message in self._session.warnings():
             warnings.warn(message, stacklevel=2)

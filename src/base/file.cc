@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
@@ -34,18 +35,69 @@ struct ReadDescriptor {
   int number;
 };
 
-}  // namespace
-
-MappedFile::MappedFile(const fs::path& path) {
-  const ReadDescriptor file(path);
+SourceFile::Version version_of(const ReadDescriptor& file) {
   struct stat status{};
   if (fstat(file.number, &status) != 0) fail_with_errno("read");
   if (S_ISDIR(status.st_mode)) fail("this is a folder, not a file");
   if (!S_ISREG(status.st_mode)) fail("this is not a regular file");
-  if (status.st_size == 0) return;
-  const void* const start = mmap(nullptr, status.st_size, PROT_READ, MAP_PRIVATE, file.number, 0);
+  const auto nanoseconds = [](const timespec& time) {  // wraps for a date centuries away
+    return static_cast<std::int64_t>(static_cast<std::uint64_t>(time.tv_sec) * 1'000'000'000 + time.tv_nsec);
+  };
+  return {status.st_dev, status.st_ino, static_cast<std::uint64_t>(status.st_size),
+          nanoseconds(status.st_mtim), nanoseconds(status.st_ctim)};
+}
+
+// Returns false if the file ends first.
+bool read_fully(const ReadDescriptor& file, std::uint64_t offset, std::span<std::byte> target) {
+  while (!target.empty()) {
+    const ssize_t count = pread(file.number, target.data(), target.size(), static_cast<off_t>(offset));
+    if (count == 0) return false;
+    if (count < 0 && errno != EINTR) fail_with_errno("read");
+    if (count < 0) continue;
+    offset += count;
+    target = target.subspan(count);
+  }
+  return true;
+}
+
+}  // namespace
+
+SourceFile::SourceFile(const fs::path& path) : version_(version_of(ReadDescriptor(path))) {
+  path_ = fs::absolute(path);
+}
+
+void SourceFile::require_version(const Version& found) const {
+  if (found == version_) return;
+  const bool is_another = found.device != version_.device || found.inode != version_.inode;
+  const char* const how = found.size < version_.size ? "shortened" : "changed";
+  fail("the file was {} after the model was opened; open the model again", is_another ? "replaced" : how);
+}
+
+void SourceFile::check_unchanged() const { read(0, {}); }
+
+void SourceFile::read(std::uint64_t offset, std::span<std::byte> target) const { read(offset, target, 1, 0); }
+
+// A write sets the file's times before it changes a byte, so a check after reading covers all that was read.
+void SourceFile::read(std::uint64_t offset, std::span<std::byte> target, std::size_t pieces,
+                      std::uint64_t stride) const {
+  with_context(path_.string(), [&] {
+    const ReadDescriptor file(path_);
+    const std::size_t length = target.size() / std::max<std::size_t>(pieces, 1);
+    bool is_complete = true;
+    for (std::size_t i = 0; i < pieces && is_complete; ++i)
+      is_complete = read_fully(file, offset + i * stride, target.subspan(i * length, length));
+    require_version(version_of(file));
+    if (!is_complete) fail("the file ends too soon");
+  });
+}
+
+MappedFile::MappedFile(const fs::path& path) {
+  const ReadDescriptor file(path);
+  const std::size_t size = version_of(file).size;
+  if (size == 0) return;
+  const void* const start = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.number, 0);
   if (start == MAP_FAILED) fail_with_errno("map");
-  bytes_ = {static_cast<const std::byte*>(start), static_cast<std::size_t>(status.st_size)};
+  bytes_ = {static_cast<const std::byte*>(start), size};
 }
 
 MappedFile::~MappedFile() {

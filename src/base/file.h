@@ -9,6 +9,40 @@
 
 namespace bitwright {
 
+/// A file that is read a piece at a time, perhaps long after it was opened. It is not mapped, so it takes no
+/// resident memory and cannot raise SIGBUS, and it holds no descriptor, as a model may have thousands.
+/// Errors on opening give the cause, and the caller adds the path. Later ones name the file.
+class SourceFile {
+ public:
+  explicit SourceFile(const std::filesystem::path& path);
+
+  std::uint64_t size() const { return version_.size; }
+
+  /// Throws if the file has been replaced, written to or removed since it was opened.
+  void check_unchanged() const;
+  /// Fills `target`, or throws as `check_unchanged` does.
+  void read(std::uint64_t offset, std::span<std::byte> target) const;
+  /// The same, from `pieces` pieces of one size that begin `stride` bytes apart.
+  void read(std::uint64_t offset, std::span<std::byte> target, std::size_t pieces,
+            std::uint64_t stride) const;
+
+  struct Version {
+    std::uint64_t device = 0;
+    std::uint64_t inode = 0;
+    std::uint64_t size = 0;
+    std::int64_t modified = 0;  ///< nanoseconds
+    std::int64_t changed = 0;   ///< the same; unlike `modified`, no program can set it back
+
+    bool operator==(const Version&) const = default;
+  };
+
+ private:
+  void require_version(const Version& found) const;
+
+  std::filesystem::path path_;
+  Version version_;
+};
+
 /// A whole file, mapped read-only. Errors give the cause; the caller adds the path.
 class MappedFile {
  public:

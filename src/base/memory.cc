@@ -7,6 +7,7 @@
 #include <new>
 
 #include "base/error.h"
+#include "base/memory_limit.h"
 
 namespace bitwright {
 namespace {
@@ -31,12 +32,24 @@ std::shared_ptr<std::byte> allocate_on_heap(std::size_t bytes) {
   return {start, [](std::byte* memory) { ::operator delete(memory, alignment); }};
 }
 
-}  // namespace
-
-std::shared_ptr<std::byte> allocate(std::size_t bytes) {
+std::shared_ptr<std::byte> allocate_block(std::size_t bytes) {
   std::shared_ptr<std::byte> memory = bytes >= kHugePage ? map_huge_pages(bytes) : allocate_on_heap(bytes);
   if (!memory) fail("out of memory: cannot allocate {} bytes", bytes);
   return memory;
+}
+
+}  // namespace
+
+std::shared_ptr<std::byte> allocate(std::size_t bytes) {
+  if (memory_limit() == 0) return allocate_block(bytes);
+  const GuardedAllocation guard(bytes);
+  std::shared_ptr<std::byte> block = allocate_block(bytes);
+  std::byte* const start = block.get();
+  guard.take(start);
+  return {start, [block = std::move(block), bytes](std::byte*) mutable {
+            GuardedAllocation::release(bytes);
+            block.reset();
+          }};
 }
 
 std::shared_ptr<std::byte> Recycler::take(std::size_t bytes) {

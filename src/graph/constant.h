@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 
+#include "base/function_ref.h"
 #include "base/shape.h"
 
 namespace bitwright {
@@ -16,6 +17,18 @@ class Constant {
   Constant(Tensor tensor);
   /// `make` must return a tensor of `type`, the same on every call. Capture the source Constants in it.
   Constant(TensorType type, std::function<Tensor()> make);
+
+  /// Makes `count` entries along one axis, from `first` on, with the bits that they have in the whole.
+  using MakePart = std::function<Tensor(Index first, Index count)>;
+  /// A weight that can be made in parts, so that little but the result is in memory at once. Rows are the
+  /// entries along the first axis, and must fill whole bytes.
+  struct Recipe {
+    std::function<Tensor()> whole;  ///< if empty, it is joined from bands of rows
+    MakePart rows;
+    MakePart columns;  ///< of a matrix
+  };
+  static Constant from_recipe(TensorType type, Recipe recipe);
+  static Constant by_rows(TensorType type, MakePart rows);
 
   template <class T>
   static Constant scalar(T value) {
@@ -31,6 +44,16 @@ class Constant {
 
   /// The elements, which must not be written to. They are made at most once while any result is alive.
   Tensor load() const;
+
+  /// Whether `load_rows` or `load_columns` makes only what it returns. If not, it loads the whole first.
+  bool has_rows() const;
+  bool has_columns() const;
+  Tensor load_rows(Index first, Index count) const;
+  Tensor load_columns(Index first, Index count) const;
+  /// Visits all rows in order, in bands that depend on the type alone: a few if it is large and `has_rows`,
+  /// and otherwise one. Every band but the last has a multiple of `kBandRows` rows.
+  void for_each_band(FunctionRef<void(Index first, const Tensor& rows)> visit) const;
+  static constexpr Index kBandRows = 32;
 
   Constant reshaped(const Shape& shape) const;
 
