@@ -195,7 +195,7 @@ class ModelReader {
       if (fields.is(graph::name)) result.name = fields.string();
       if (fields.is(graph::input)) result.inputs.push_back(read_value_info(fields.message()));
       if (fields.is(graph::output)) result.outputs.push_back(read_value_info(fields.message()));
-      if (fields.is(graph::initializer)) initializers.push_back(fields.bytes());
+      if (fields.is(graph::initializer)) tensors_.pass(initializers.emplace_back(fields.bytes()));
       if (fields.is(graph::sparse_initializer)) fail("sparse initializers are not supported");
     }
     for (const std::string_view proto : initializers) read_initializer(proto, result);

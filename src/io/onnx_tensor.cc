@@ -15,27 +15,48 @@ namespace fs = std::filesystem;
 
 static_assert(std::endian::native == std::endian::little, "ONNX's raw data is used as it lies");
 
-std::span<const std::byte> as_bytes(std::string_view bytes) { return std::as_bytes(std::span(bytes)); }
+constexpr std::size_t kMostPassedBytes = 1 << 18;
+constexpr std::size_t kLargestEagerList = 1 << 14;  // bytes
 
 void require_fit(const TensorType& type, std::size_t found) {
   const std::size_t needed = byte_size(type.dtype, element_count(type.shape));
   if (found != needed) fail("{} takes {} bytes, but its data has {}", to_string(type), needed, found);
 }
 
-// Weights embedded in a model are mostly misaligned, and those are copied. Either way the file's pages leave
-// resident memory once they have served.
-Constant map_constant(const TensorType& type, std::shared_ptr<const MappedFile> file,
-                      std::span<const std::byte> bytes) {
-  require_fit(type, bytes.size());
-  return {type, [type, file = std::move(file), bytes] {
-            const std::shared_ptr<const void> lease(bytes.data(),
-                                                    [file, bytes](const void*) { file->evict(bytes); });
-            const std::size_t alignment = byte_size(type.dtype, 1);
-            if (bytes.empty() || reinterpret_cast<std::uintptr_t>(bytes.data()) % alignment != 0) {
-              return Tensor::copy_of(type.dtype, type.shape, bytes);
-            }
-            return Tensor(type.dtype, type.shape, bytes.data(), lease);
-          }};
+// Where a tensor's raw elements lie.
+struct StoredTensor {
+  TensorType type;
+  std::shared_ptr<const SourceFile> file;
+  std::uint64_t offset;
+  std::shared_ptr<const SourceFile> model;  // if the elements are in another file
+
+  Tensor read(const Shape& shape, Index first_element, Index pieces = 1, Index stride = 0) const {
+    Tensor result(type.dtype, shape);
+    if (model) model->check_unchanged();
+    file->read(offset + byte_size(type.dtype, first_element), {result.bytes(), result.byte_size()}, pieces,
+               byte_size(type.dtype, stride));
+    return result;
+  }
+};
+
+Constant stored_constant(const StoredTensor& stored, std::size_t length) {
+  require_fit(stored.type, length);
+  Constant::Recipe recipe{[stored] { return stored.read(stored.type.shape, 0); }};
+  const std::size_t rank = dtype_bits(stored.type.dtype) >= 8 ? stored.type.shape.size() : 0;
+  if (rank >= 1) {
+    recipe.rows = [stored](Index first, Index count) {
+      Shape shape = stored.type.shape;
+      shape[0] = count;
+      return stored.read(shape, first * element_count(shape, 1, rank_of(shape)));
+    };
+  }
+  if (rank == 2) {
+    recipe.columns = [stored](Index first, Index count) {
+      const Shape& shape = stored.type.shape;
+      return stored.read({shape[0], count}, first, shape[0], shape[1]);
+    };
+  }
+  return Constant::from_recipe(stored.type, std::move(recipe));
 }
 
 // Every integer list holds one element, or one byte of packed elements, in the low bytes of each number.
@@ -86,11 +107,20 @@ struct TensorReader::Header {
   std::map<std::string, std::string> external;
 };
 
-TensorReader::TensorReader(const fs::path& path) : path_(path), file_(std::make_shared<MappedFile>(path)) {}
+TensorReader::TensorReader(const fs::path& path)
+    : path_(path), file_(std::make_shared<SourceFile>(path)), mapping_(path) {}
+
+// Reading one byte can map megabytes around it.
+void TensorReader::pass(std::string_view part) {
+  passed_bytes_ += part.size();
+  if (passed_bytes_ < kMostPassedBytes) return;
+  mapping_.evict(mapping_.bytes());
+  passed_bytes_ = 0;
+}
 
 std::uint64_t TensorReader::bytes_mapped() const {
-  std::uint64_t total = file_->bytes().size();
-  for (const auto& [location, file] : external_files_) total += file->bytes().size();
+  std::uint64_t total = file_->size();
+  for (const auto& [location, file] : external_files_) total += file->size();
   return total;
 }
 
@@ -104,10 +134,12 @@ NamedConstant TensorReader::read(std::string_view proto) {
     if (fields.is(tensor::data_location)) header.is_external = fields.integer() == tensor::kExternal;
     if (fields.is(tensor::external_data)) header.external.insert(fields.key_and_value());
   }
-  return {header.name, with_context(text("tensor \"{}\"", header.name), [&] {
-            header.type.dtype = dtype_from_code(header.type_code);
-            return read_elements(header, proto);
-          })};
+  const Constant constant = with_context(text("tensor \"{}\"", header.name), [&] {
+    header.type.dtype = dtype_from_code(header.type_code);
+    return read_elements(header, proto);
+  });
+  pass(proto);
+  return {header.name, constant};
 }
 
 Constant TensorReader::read_elements(const Header& header, std::string_view proto) {
@@ -115,30 +147,53 @@ Constant TensorReader::read_elements(const Header& header, std::string_view prot
     return {header.type, [type = header.type] { return Tensor(type.dtype, type.shape); }};
   }
   if (header.is_external) return read_external(header);
-  if (header.raw) return map_constant(header.type, file_, as_bytes(*header.raw));
-  return decode_number_lists(header.type, proto);
+  return header.raw ? read_raw(header.type, *header.raw) : read_number_lists(header.type, proto);
+}
+
+Constant TensorReader::read_raw(const TensorType& type, std::string_view bytes) const {
+  const auto offset = static_cast<std::uint64_t>(bytes.data() - file_contents().data());
+  return stored_constant({type, file_, offset}, bytes.size());
+}
+
+// One packed list of floats is raw data by another name. Any other is decoded now, for its faults, and a long
+// one again whenever it is loaded.
+Constant TensorReader::read_number_lists(const TensorType& type, std::string_view proto) {
+  if (proto.size() <= kLargestEagerList) return decode_number_lists(type, proto);
+  const bool holds_floats = type.dtype == DType::f32;
+  std::vector<std::string_view> lists;
+  for (Message fields(proto); holds_floats && lists.size() < 2 && fields.next();) {
+    if (fields.is(tensor::float_data)) lists.push_back(fields.is_packed() ? fields.bytes() : "");
+  }
+  if (lists.size() == 1 && !lists[0].empty()) return read_raw(type, lists[0]);
+  decode_number_lists(type, proto);
+  const Constant message = read_raw({DType::u8, {std::ssize(proto)}}, proto);
+  return {type, [type, message] {
+            const Tensor bytes = message.load();
+            return decode_number_lists(type,
+                                       {reinterpret_cast<const char*>(bytes.bytes()), bytes.byte_size()});
+          }};
 }
 
 Constant TensorReader::read_external(const Header& header) {
   const std::map<std::string, std::string>& keys = header.external;
   if (!keys.contains("location")) fail("its external data has no location");
   return with_context(text("external data \"{}\"", keys.at("location")), [&] {
-    const std::shared_ptr<const MappedFile> file = open_external(keys.at("location"));
+    const std::shared_ptr<const SourceFile> file = open_external(keys.at("location"));
     const std::size_t offset = keys.contains("offset") ? parse_count(keys.at("offset")) : 0;
     const std::size_t length = keys.contains("length")
                                    ? parse_count(keys.at("length"))
                                    : byte_size(header.type.dtype, element_count(header.type.shape));
-    const std::size_t size = file->bytes().size();
+    const std::size_t size = file->size();
     if (offset > size || length > size - offset) {
       fail("the file is too short: it has {} bytes, and {} are needed from offset {}", size, length, offset);
     }
-    return map_constant(header.type, file, file->bytes().subspan(offset, length));
+    return stored_constant({header.type, file, offset, file_}, length);
   });
 }
 
 // In Hugging Face's cache the model and its data are both links into one other folder, so the folder that the
 // model's own link leads to counts as its folder too.
-std::shared_ptr<const MappedFile> TensorReader::open_external(const std::string& location) {
+std::shared_ptr<const SourceFile> TensorReader::open_external(const std::string& location) {
   if (const auto found = external_files_.find(location); found != external_files_.end()) return found->second;
   const fs::path folder = fs::canonical(fs::absolute(path_).parent_path());
   std::error_code error;
@@ -148,8 +203,8 @@ std::shared_ptr<const MappedFile> TensorReader::open_external(const std::string&
       !(is_inside(target, folder) || is_inside(target, fs::canonical(path_).parent_path()))) {
     fail("it lies outside the model's folder");
   }
-  auto file = std::make_shared<const MappedFile>(target);
-  refuse_lfs_pointer(file->characters());
+  auto file = std::make_shared<const SourceFile>(target);
+  refuse_lfs_pointer(MappedFile(target).characters());
   return external_files_[location] = std::move(file);
 }
 

@@ -13,6 +13,7 @@
 #pragma once
 
 #include <any>
+#include <array>
 #include <functional>
 #include <memory>
 #include <set>
@@ -103,6 +104,8 @@ class Inputs {
   std::any& state() { return state_; }
 
   const std::vector<std::size_t>& values_used() const { return values_used_; }
+  /// For an operator that stands in for another, and hands it the inputs.
+  std::span<const Tensor* const> tensors() const { return tensors_; }
 
  private:
   const Tensor& at(std::size_t i) const;
@@ -135,12 +138,22 @@ struct Call {
 
 using Evaluate = std::function<void(const Call&)>;
 
+/// The least that one run of a step must do, beside reading its inputs and writing its outputs. A profile
+/// sets it against the peaks of the CPU.
+struct Work {
+  /// The operands that its kernel multiplies.
+  enum class Unit : std::uint8_t { f32, bf16, int16, int8 };
+  std::array<double, 4> operations = {};  ///< by `Unit`; a multiply-add counts as two
+  double weight_bytes = 0;                ///< of what the operator itself holds, as packed
+};
+
 /// An operator, specialized to the shapes of its inputs.
 struct Prepared {
   std::vector<TensorType> outputs;
   Evaluate run;  ///< not called if the step has outputs and all are empty
   std::size_t scratch_bytes = 0;
   std::optional<std::vector<Tensor>> lent;
+  Work work = {};
 
   /// The output is the first input's memory under another shape, and nothing runs.
   static Prepared view(TensorType type) { return {{std::move(type)}, nullptr}; }

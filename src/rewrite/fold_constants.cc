@@ -4,6 +4,7 @@
 #include <set>
 
 #include "graph/editor.h"
+#include "ops/constant_parts.h"
 #include "ops/registry.h"
 #include "rewrite/infer_types.h"
 #include "rewrite/simplify.h"
@@ -16,6 +17,10 @@ constexpr Index kAllowedGrowth = 1024;  // elements
 // Result `index` of `node`, computed whenever it is loaded.
 Constant lazy_result(const Node& node, std::vector<std::optional<Constant>> sources, std::size_t index,
                      TensorType type) {
+  // Exporters often leave a weight's Transpose in the graph, and this form can be read in parts.
+  if (node.is("Transpose") && node.get<Shape>("perm", {}) == Shape{1, 0}) {
+    if (const std::optional<Constant>& matrix = sources.at(0)) return transposed_matrix(*matrix);
+  }
   return {std::move(type), [node, sources = std::move(sources), index] {
             std::vector<Tensor> tensors(sources.size());
             std::vector<const Tensor*> pointers(sources.size(), nullptr);

@@ -35,9 +35,9 @@ TEST(OnnxWriter, PutsLargeWeightsBesideTheModelOnlyPastTheLimit) {
       const Tensor expected = constant.load();
       const Tensor found = back.graph.constants.at(name).load();
       EXPECT_TRUE(std::ranges::equal(found.values<float>(), expected.values<float>())) << name;
-      if (is_external && name != "small") {
-        EXPECT_EQ(reinterpret_cast<std::uintptr_t>(found.bytes()) % 4096, 0U) << name;
-      }
+    }
+    if (is_external) {  // "b" begins on the page after "a" ends
+      EXPECT_EQ(fs::file_size(path.string() + ".data"), 8192 + sizeof(float) * 5 * 301);
     }
   }
   fs::remove_all(folder);

@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "graph/editor.h"
+#include "ops/constant_parts.h"
 #include "ops/registry.h"
 #include "rewrite/import.h"
 #include "rewrite/import/passes.h"
@@ -29,7 +30,7 @@ Tensor cast_tensor(const Tensor& tensor, DType dtype) {
 }
 
 Constant cast_constant(const Constant& source, DType dtype) {
-  return {{dtype, source.shape()}, [source, dtype] { return cast_tensor(source.load(), dtype); }};
+  return map_elements(source, dtype, [dtype](const Tensor& part) { return cast_tensor(part, dtype); });
 }
 
 // Attributes that choose the type of a result or of a sum.
