@@ -1,33 +1,29 @@
-"""ONNX Runtime at its best: the peer that bench/speed.py measures against.
+"""ONNX Runtime at its best, as the benchmarks' peer. Its quantized forms are these:
 
-"ONNX Runtime's int8" is its fastest configuration whose sums are exact on this CPU. Activations are uint8.
-Weights are int8 with VNNI, and uint8 without it, where the kernels for int8 weights saturate. Transformers
-get dynamic quantization of MatMul and Gemm; convolutional networks get static Q/DQ, per channel.
+u8u8, u8s8   uint8 activations, by uint8 or int8 weights with a scale for each channel. Transformers get
+             dynamic quantization of MatMul and Gemm, and convolutional networks static Q/DQ. On x86
+             without VNNI, u8s8 is the faster but its sums can saturate.
+int16        Q/DQ, with uint16 activations and int8 weights
+int4         MatMulNBits with blocks of 32, computed in int8
 """
 
 from __future__ import annotations
 
-import hashlib
+import json
 import logging
-import platform
+import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 import onnxruntime as ort
-from report import cpu_field
 from samples import Feed
 
 VERSION: str = ort.__version__
-
-
-def has_exact_signed_weights() -> bool:
-    return platform.machine() != "x86_64" or "vnni" in cpu_field("flags")
-
-
-def int8_types() -> str:
-    return "u8s8" if has_exact_signed_weights() else "u8u8"
+Shape = list[int]
 
 
 def open_session(model: Path, threads: int) -> Any:
@@ -59,16 +55,48 @@ class _Reader:
         return next(self._feeds, None)
 
 
-def _write_int8(model: Path, output: Path, calibration: Sequence[Feed]) -> None:
+def trace_products(model: Path, feed: Feed) -> Iterator[tuple[str, list[Shape], Shape]]:
+    """The kind, the inputs' shapes and the result's shape of each MatMul, Gemm and Conv in one run."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = 1
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.disable_prepacking", "1")  # packed weights show no shape
+        options.enable_profiling = True
+        options.profile_file_prefix = f"{folder}/trace"
+        session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        session.run(None, feed)
+        events = json.loads(Path(session.end_profiling()).read_text())
+    for node in (event.get("args", {}) for event in events):
+        if node.get("op_name") in ("MatMul", "Gemm", "Conv") and "output_type_shape" in node:
+            inputs = [shape for typed in node["input_type_shape"] for shape in typed.values()]
+            yield node["op_name"], inputs, *node["output_type_shape"][0].values()
+
+
+def _write_int4(model: Path, output: Path) -> None:
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    quantizer = MatMulNBitsQuantizer(str(model), block_size=32, is_symmetric=True, accuracy_level=4)
+    quantizer.process()
+    quantizer.model.save_model_to_file(str(output))
+
+
+def write_quantized(model: Path, output: Path, form: str, calibration: Sequence[Feed], static: bool) -> None:
+    """Leaves other files beside `output`."""
     from onnxruntime import quantization
 
     logging.disable(logging.WARNING)
+    if form == "int4":
+        _write_int4(model, output)
+        return
     types = quantization.QuantType
-    weights = types.QInt8 if has_exact_signed_weights() else types.QUInt8
-    if not calibration:
-        quantization.quantize_dynamic(
-            model, output, op_types_to_quantize=["MatMul", "Gemm"], weight_type=weights
-        )
+    settings = {
+        "per_channel": True,
+        "weight_type": types.QUInt8 if form == "u8u8" else types.QInt8,
+        "extra_options": {"WeightSymmetric": True},  # its fast kernels need one zero point for all channels
+    }
+    if not static and form != "int16":
+        quantization.quantize_dynamic(model, output, op_types_to_quantize=["MatMul", "Gemm"], **settings)
         return
     prepared = output.with_name("prepared.onnx")
     quantization.quant_pre_process(model, prepared, skip_symbolic_shape=True)
@@ -77,25 +105,6 @@ def _write_int8(model: Path, output: Path, calibration: Sequence[Feed]) -> None:
         output,
         _Reader(calibration),
         quant_format=quantization.QuantFormat.QDQ,
-        per_channel=True,
-        activation_type=types.QUInt8,
-        weight_type=weights,
-        extra_options={"WeightSymmetric": True},  # QLinearConv needs one zero point for all channels
+        activation_type=types.QUInt16 if form == "int16" else types.QUInt8,
+        **settings,
     )
-
-
-def int8_model(model: Path, calibration: Sequence[Feed], cache: Path) -> Path:
-    """Static if there are `calibration` samples, and otherwise dynamic. Files are kept in `cache`."""
-    digest = hashlib.sha256(model.read_bytes())
-    digest.update(Path(__file__).read_bytes())
-    for feed in calibration:
-        for array in feed.values():
-            digest.update(array.tobytes())
-    path = cache / f"{model.stem}.ort-{VERSION}-{int8_types()}-{digest.hexdigest()[:8]}.onnx"
-    if not path.exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            staged = Path(scratch) / path.name
-            _write_int8(model, staged, calibration)
-            staged.rename(path)
-    return path
