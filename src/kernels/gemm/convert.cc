@@ -31,6 +31,18 @@ std::uint32_t sum(const std::uint8_t* codes, Index n) {
   return total;
 }
 
+std::int32_t sum_signed(const std::int8_t* codes, Index n) {
+  std::int32_t total = 0;
+  for (Index i = 0; i < n; ++i) total += codes[i];
+  return total;
+}
+
+std::uint32_t sum_magnitudes(const std::int8_t* codes, Index n) {
+  std::uint32_t total = 0;
+  for (Index i = 0; i < n; ++i) total += std::abs(codes[i]);
+  return total;
+}
+
 void decode_panel(const std::int8_t* codes, const float* scales, const std::int32_t* zero_points,
                   float* values, Index width, Index steps) {
   for (Index column = 0; column < width; column += kLanes) {
@@ -57,8 +69,24 @@ void quantize_words(const float* x, Scaling scaling, std::int32_t lowest, std::i
 }
 
 void add_to_doubles(const std::int32_t* sums, double* totals, Index n, bool is_first) {
-  if (is_first) std::fill_n(totals, n, 0.0);
-  for (Index i = 0; i < n; ++i) totals[i] += sums[i];
+  for (Index i = 0; i < n; ++i) totals[i] = (is_first ? 0 : totals[i]) + sums[i];
+}
+
+void scale_long_sums(const double* sums, const RowTerms& row, const ColumnTerms& columns,
+                     const std::int32_t* bias, float* values, Index n) {
+  const double zero_point = row.scaling.zero_point;
+  const double row_sum = row.centred_sum;
+  const float scale = row.scaling.scale;
+  const auto [scales, column_sums, zero_points] = columns;
+  const auto scale_all = [&](const auto& offset) HWY_ATTR {
+    for (Index i = 0; i < n; ++i)
+      values[i] = static_cast<float>(sums[i] - zero_point * column_sums[i] + offset(i)) * (scale * scales[i]);
+  };
+  // The usual case has a loop of its own, without branches, which the compiler vectorizes.
+  if (zero_points == nullptr && bias == nullptr) return scale_all([](Index) HWY_ATTR { return 0.0; });
+  scale_all([&](Index i) HWY_ATTR {
+    return (bias != nullptr ? bias[i] : 0) - (zero_points != nullptr ? row_sum * zero_points[i] : 0);
+  });
 }
 
 void narrow_to_bf16(const float* values, std::uint16_t* halves, Index n) {
@@ -86,8 +114,9 @@ void scale_sums(float* sums, float row_scale, const float* column_scales, Index 
 }
 
 constexpr ConvertKernels kKernels = {widen<std::uint8_t>, widen<std::int8_t>, sum,
-                                     decode_panel,        copy_panel,         quantize_words,
-                                     add_to_doubles,      narrow_to_bf16,     widen_bf16_panel,
+                                     sum_signed,          sum_magnitudes,     decode_panel,
+                                     copy_panel,          quantize_words,     add_to_doubles,
+                                     scale_long_sums,     narrow_to_bf16,     widen_bf16_panel,
                                      scale_sums};
 
 }  // namespace

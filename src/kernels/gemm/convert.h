@@ -1,8 +1,7 @@
 // The loops that bring operands into the form that a kernel reads.
 #pragma once
 
-#include "base/cpu.h"
-#include "formats/scaling.h"
+#include "kernels/gemm/epilogue.h"
 
 namespace bitwright {
 
@@ -10,6 +9,8 @@ struct ConvertKernels {
   void (*widen_unsigned)(const std::uint8_t* codes, std::int16_t* wide, Index n);
   void (*widen_signed)(const std::int8_t* codes, std::int16_t* wide, Index n);
   std::uint32_t (*sum)(const std::uint8_t* codes, Index n);
+  std::int32_t (*sum_signed)(const std::int8_t* codes, Index n);
+  std::uint32_t (*sum_magnitudes)(const std::int8_t* codes, Index n);
   /// values[step][column] = (codes[step][column] - zero_points[column]) * scales[column], for `width`
   /// columns, a multiple of the vector's. `zero_points` may be null.
   void (*decode_panel)(const std::int8_t* codes, const float* scales, const std::int32_t* zero_points,
@@ -23,6 +24,10 @@ struct ConvertKernels {
   void (*quantize_words)(const float* x, Scaling scaling, std::int32_t lowest, std::int16_t* codes, Index n);
   /// totals += sums, or with `is_first`, totals = sums.
   void (*add_to_doubles)(const std::int32_t* sums, double* totals, Index n, bool is_first);
+  /// What the epilogue does with int32 sums, for one row of sums that int32 cannot hold and doubles can.
+  /// `columns` and `bias`, which may be null, start at the first of the `n` columns.
+  void (*scale_long_sums)(const double* sums, const RowTerms& row, const ColumnTerms& columns,
+                          const std::int32_t* bias, float* values, Index n);
 
   /// Keeps the upper half of each float, which is all of one that is exact in bfloat16.
   void (*narrow_to_bf16)(const float* values, std::uint16_t* halves, Index n);

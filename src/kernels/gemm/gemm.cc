@@ -1,6 +1,7 @@
 #include "kernels/gemm/gemm.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "base/memory.h"
 #include "kernels/engine/engine.h"
@@ -21,13 +22,14 @@ Index row_bytes(const GemmKernel& kernel, const GemmSize& size) {
   return std::max<Index>(ceil_div(size.depth, values_per_step(kernel.lane)), 1) * kLaneBytes;
 }
 
-Index padded_rows(const GemmKernel& kernel, Index rows) { return round_up(rows, kernel.lanes); }
+// Of one group of rows, transposed for the remainders.
+Index transposed_bytes(const RemainderKernel& kernel, Index depth) {
+  return round_up(depth, kernel.group) * kernel.group;
+}
 
-// Transposes a matrix of lanes. Strides are in lanes.
-void transpose_lanes(Isa isa, const std::byte* from, Index from_stride, std::byte* to, Index to_stride,
-                     Index rows, Index columns) {
-  vector_kernels(isa).transpose(reinterpret_cast<const float*>(from), from_stride,
-                                reinterpret_cast<float*>(to), to_stride, rows, columns);
+Index extra_bytes(const GemmKernel& kernel, Index rows, Index depth) {
+  const RemainderKernel* const remainders = kernel.remainders;
+  return remainders != nullptr ? ceil_div(rows, remainders->group) * transposed_bytes(*remainders, depth) : 0;
 }
 
 // Every row block reads all the weights. If those stay in the second-level cache, blocks can be small enough
@@ -35,8 +37,12 @@ void transpose_lanes(Isa isa, const std::byte* from, Index from_stride, std::byt
 Index count_row_blocks(const GemmKernel& kernel, const GemmSize& size, int threads) {
   const auto l2 = static_cast<Index>(cache_sizes().l2);
   const bool weights_stay = size.columns * row_bytes(kernel, size) <= l2 / 2;
-  const Index most_rows =
+  Index most_rows =
       std::clamp(4 * l2 / row_bytes(kernel, size), kernel.tile_rows, weights_stay ? kShortBlock : kTallBlock);
+  if (kernel.trims_pairs()) {  // a part of a group costs as much as a whole one
+    const Index group = kernel.remainders->group;
+    most_rows = std::max<Index>((most_rows + group / 2) / group, 1) * group;
+  }
   const Index blocks = std::max<Index>(ceil_div(size.rows, most_rows), 1);
   // Whole rows for each thread keep a token or pixel on one core from layer to layer.
   const bool share_rows = size.products == 1 && size.rows >= threads * kLeastSharedRows;
@@ -57,31 +63,20 @@ Index choose_block_columns(const GemmKernel& kernel, const GemmSize& size, Index
                   std::max(kernel.panel_width, 2 * kGatedRun));
 }
 
+ColumnTerms from_column(const ColumnTerms& terms, Index first) {
+  return {terms.scales + first, terms.sums + first,
+          terms.zero_points != nullptr ? terms.zero_points + first : nullptr};
+}
+
 // Scales a block of integer sums and adds it to `totals`, floats of the same layout. That is an epilogue too.
 void add_to_totals(Finish finish, SumBlock sums, const std::int32_t* bias, std::byte* totals, bool is_first) {
-  if (sums.row_terms != nullptr) {
-    sums.column_terms.scales += sums.first_column;
-    sums.column_terms.sums += sums.first_column;
-  }
+  if (sums.row_terms != nullptr) sums.column_terms = from_column(sums.column_terms, sums.first_column);
   bias = is_first && bias != nullptr ? bias + sums.first_column : nullptr;
   sums.first_row = sums.first_column = 0;
   finish({.integer_bias = bias,
           .residual = {is_first ? nullptr : totals, sums.stride},
           .output = {totals, sums.stride}},
          sums);
-}
-
-// What the epilogue does with int32 sums, for one row of sums that int32 cannot hold. Doubles hold them
-// exactly.
-void scale_long_sums(const double* sums, RowTerms row, ColumnTerms terms, const std::int32_t* bias,
-                     Index first, Index columns, float* values) {
-  for (Index i = 0; i < columns; ++i) {
-    double sum = sums[i] - static_cast<double>(row.scaling.zero_point) * terms.sums[first + i];
-    if (terms.zero_points != nullptr)
-      sum -= static_cast<double>(row.centred_sum) * terms.zero_points[first + i];
-    if (bias != nullptr) sum += bias[first + i];
-    values[i] = static_cast<float>(sum) * (row.scaling.scale * terms.scales[first + i]);
-  }
 }
 
 }  // namespace
@@ -124,12 +119,10 @@ Gemm::Gemm(const GemmKernel& kernel, GemmSize size, int threads, const MatrixEng
       packer_(kernel, size.depth, block_rows_),
       sums_stride_(block_columns_ + kLine / kLaneBytes),  // off a power of two, for the cache's sets
       sums_bytes_(block_rows_ * sums_stride_ * kLaneBytes),
-      panel_bytes_(std::max(chunk_steps(kernel), padded_rows(kernel, block_rows_)) * kernel.panel_width *
-                   kLaneBytes),
-      extra_bytes_(
-          engine != nullptr      ? static_cast<Index>(engine_scratch_bytes(kernel, block_rows_, sums_stride_))
-          : kernel.trims_pairs() ? round_up(padded_rows(kernel, block_rows_) * row_bytes(kernel, size), kLine)
-                                 : 0),
+      panel_bytes_(chunk_steps(kernel) * kernel.panel_width * kLaneBytes),
+      extra_bytes_(engine != nullptr
+                       ? static_cast<Index>(engine_scratch_bytes(kernel, block_rows_, sums_stride_))
+                       : extra_bytes(kernel, block_rows_, size.depth)),
       thread_bytes_(kLine + panel_bytes_ + 4 * sums_bytes_ + extra_bytes_ + packer_.scratch_bytes()) {}
 
 Gemm::Workspace Gemm::workspace(std::byte* scratch, int thread) const {
@@ -159,12 +152,8 @@ void Gemm::run_task(Index task, FunctionRef<Product(Index)> product_at, const Wo
   const Index rows = size_.rows * (row_block % row_blocks_ + 1) / row_blocks_ - first_row;
   if (space.packed->row_block != row_block) {
     *space.packed = {row_block, packer_.pack(product.left, weights, first_row, rows, space.rows)};
-    if (weights != nullptr && !weights->remainders().empty()) {
-      const RowBlock& left = space.packed->rows;
-      transpose_lanes(kernel_->isa, left.data, left.stride / kLaneBytes, space.extra,
-                      padded_rows(*kernel_, rows), rows,
-                      ceil_div(size_.depth, values_per_step(kernel_->lane)));
-    }
+    if (weights != nullptr && weights->has_remainders())
+      transpose_for_remainders(space.packed->rows, rows, space);
   }
   const Index first_column = task % column_blocks_ * block_columns_;
   const Block block{space.packed->rows, first_row, rows, first_column,
@@ -230,7 +219,7 @@ std::span<const std::byte> Gemm::upcoming(const PackedWeights& weights, const Bl
 SumBlock Gemm::sum_integers(const Product& product, const Block& block, const Workspace& space) const {
   const PackedWeights& weights = *product.weights;
   const Index chunks = count_chunks(product);
-  const bool has_remainders = !weights.remainders().empty();
+  const bool has_remainders = weights.has_remainders();
   SumBlock sums = block.sums(space.sums, sums_stride_);
   for (Index sum = 0, first = 0; first < chunks; ++sum, first += weights.chunks_per_sum()) {
     if (weights.left_type() == LeftType::words) {
@@ -249,23 +238,36 @@ SumBlock Gemm::sum_integers(const Product& product, const Block& block, const Wo
   return block.sums(space.totals, sums_stride_);
 }
 
-// Only one chunk of int16 rows is sure to fit in int32. The sums are left as floats.
+// Runs of chunks that are sure to fit in int32 are added up in doubles. The sums are left as floats.
 void Gemm::sum_words(const Product& product, const Block& block, Index sum, const Workspace& space) const {
   const PackedWeights& weights = *product.weights;
+  const ConvertKernels& convert = convert_kernels(kernel_->isa);
   const Index first = sum * weights.chunks_per_sum();
-  for (Index chunk = first; chunk < std::min(first + weights.chunks_per_sum(), count_chunks(product));
-       ++chunk) {
-    add_chunk(product, block, chunk, false, space);
-    for (Index start = 0; start < block.rows * sums_stride_; start += sums_stride_) {
-      convert_kernels(kernel_->isa)
-          .add_to_doubles(reinterpret_cast<const std::int32_t*>(space.sums) + start, space.long_sums + start,
-                          block.columns, chunk == first);
+  const Index end = std::min(first + weights.chunks_per_sum(), count_chunks(product));
+  const ColumnTerms terms = from_column(weights.column_terms(sum), block.first_column);
+  const std::int32_t* const bias = sum == 0 ? product.epilogue.integer_bias : nullptr;
+  for (Index run = first; run < end; run += weights.chunks_per_word_sum()) {
+    const Index run_end = std::min(run + weights.chunks_per_word_sum(), end);
+    for (Index chunk = run; chunk < run_end; ++chunk) add_chunk(product, block, chunk, chunk > run, space);
+    for (Index row = 0; row < block.rows; ++row) {
+      std::byte* const sums = space.sums + row * sums_stride_ * kLaneBytes;
+      // A lone run passes through one row of doubles, which stays in the cache.
+      double* const totals = space.long_sums + (run == first && run_end == end ? 0 : row * sums_stride_);
+      convert.add_to_doubles(reinterpret_cast<const std::int32_t*>(sums), totals, block.columns,
+                             run == first);
+      if (run_end < end) continue;
+      convert.scale_long_sums(totals, block.left.terms[row], terms,
+                              bias != nullptr ? bias + block.first_column : nullptr,
+                              reinterpret_cast<float*>(sums), block.columns);
     }
   }
-  for (Index row = 0; row < block.rows; ++row) {
-    scale_long_sums(space.long_sums + row * sums_stride_, block.left.terms[row], weights.column_terms(sum),
-                    sum == 0 ? product.epilogue.integer_bias : nullptr, block.first_column, block.columns,
-                    reinterpret_cast<float*>(space.sums) + row * sums_stride_);
+}
+
+void Gemm::transpose_for_remainders(const RowBlock& left, Index rows, const Workspace& space) const {
+  for (Index row = 0; row < rows; row += kernel_->remainders->group) {
+    const RemainderKernel& kernel = kernel_->remainders->for_rows(rows - row);
+    kernel.transpose_rows(left.data + row * left.stride, left.stride, std::min(kernel.group, rows - row),
+                          size_.depth, space.extra + extra_bytes(*kernel_, row, size_.depth));
   }
 }
 
@@ -273,14 +275,25 @@ void Gemm::sum_words(const Product& product, const Block& block, Index sum, cons
 void Gemm::start_with_remainders(const PackedWeights& weights, const Block& block, Index sum,
                                  const Workspace& space) const {
   const Index width = kernel_->panel_width;
-  const Index rows = padded_rows(*kernel_, block.rows);
-  for (Index done = 0; done < block.columns; done += width) {
-    const Index columns = std::min(width, block.columns - done);
-    kernel_->multiply_remainders({space.extra, rows, weights.remainders().data(),
-                                  weights.remainder_starts(sum, block.first_column + done, columns),
-                                  space.panel});
-    transpose_lanes(kernel_->isa, space.panel, rows, space.sums + done * kLaneBytes, sums_stride_, columns,
-                    block.rows);
+  const Index first_chunk = sum * weights.chunks_per_sum();
+  const Index first_depth = first_chunk * weights.steps_per_chunk() * kLaneBytes;
+  for (Index row = 0; row < block.rows; row += kernel_->remainders->group) {
+    const RemainderKernel& kernel = kernel_->remainders->for_rows(block.rows - row);
+    const std::byte* const left =
+        space.extra + extra_bytes(*kernel_, row, size_.depth) + first_depth * kernel.group;
+    for (Index done = 0; done < block.columns; done += width) {
+      const Index panel = (block.first_column + done) / width;
+      const Index columns = std::min(width, block.columns - done);
+      // A few rows wait on memory, so this work is used to fetch the panel.
+      const bool fetches = block.rows <= 2 * kernel_->tile_rows;
+      std::memset(space.panel, 0, columns * kernel.group * kLaneBytes);
+      kernel.multiply({left, weights.remainders(sum, panel), space.panel,
+                       fetches ? weights.stored(panel, first_chunk) : std::span<const std::byte>()});
+      vector_kernels(kernel_->isa)
+          .transpose(reinterpret_cast<const float*>(space.panel), kernel.group,
+                     reinterpret_cast<float*>(space.sums) + row * sums_stride_ + done, sums_stride_, columns,
+                     std::min(kernel.group, block.rows - row));
+    }
   }
 }
 

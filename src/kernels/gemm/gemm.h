@@ -57,6 +57,7 @@ class Gemm {
   Index count_chunks(const Product& product) const;
   std::span<const std::byte> upcoming(const PackedWeights& weights, const Block& block, Index panel,
                                       Index chunk) const;
+  void transpose_for_remainders(const RowBlock& left, Index rows, const Workspace& space) const;
   void start_with_remainders(const PackedWeights& weights, const Block& block, Index sum,
                              const Workspace& space) const;
   void add_chunk(const Product& product, const Block& block, Index chunk, bool accumulate,

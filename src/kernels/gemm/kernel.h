@@ -11,7 +11,6 @@
 // Each sum takes its steps in order, wherever it lies in a tile, so float results do not depend on blocking.
 #pragma once
 
-#include <array>
 #include <span>
 #include <string_view>
 
@@ -59,23 +58,7 @@ struct ScoreFinish {
   Index greatest_stride;     ///< bytes
 };
 
-/// Without VNNI, the byte product adds each pair of products in 16 bits, which saturates if two neighbouring
-/// weights of one sign add up to more than 128. Packing takes one weight out of each such pair, and lists it
-/// as a remainder. Real weights leave one in about twenty lanes.
-struct Remainder {
-  std::int32_t step;
-  std::array<std::int8_t, kLaneBytes> weights;
-};
-
-/// The remainders' share of some columns' sums. Each belongs to one column, so here the rows lie along the
-/// vectors, and both the left operand and the sums are transposed.
-struct RemainderProduct {
-  const std::byte* left;  ///< lanes, [step][row]
-  Index rows;             ///< a multiple of the kernel's lanes, and the stride of both matrices
-  const Remainder* remainders;
-  std::span<const std::size_t> starts;  ///< of each column's remainders, and then their end
-  std::byte* sums;                      ///< int32, [column][row]
-};
+struct RemainderKernel;
 
 struct GemmKernel {
   std::string_view name;
@@ -85,12 +68,12 @@ struct GemmKernel {
   Index tile_rows;
   Index panel_width;
   void (*multiply)(const PanelProduct&);
-  /// Only for a kernel whose weights must be trimmed of their remainders.
-  void (*multiply_remainders)(const RemainderProduct&) = nullptr;
+  /// Only for a kernel whose weights must be trimmed: see remainders.h.
+  const RemainderKernel* remainders = nullptr;
   /// Only for float32 lanes. The product has a whole panel, and neither accumulates nor slices.
   void (*score)(const PanelProduct&, const ScoreFinish&) = nullptr;
 
-  bool trims_pairs() const { return multiply_remainders != nullptr; }
+  bool trims_pairs() const { return remainders != nullptr; }
 };
 
 /// The kernels that `isa` can run, fastest first.

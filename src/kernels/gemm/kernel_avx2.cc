@@ -3,10 +3,10 @@
 #include <hwy/base.h>
 #include <immintrin.h>
 
-#include "kernels/gemm/kernel.h"
+#include "kernels/gemm/remainders.h"
 
 HWY_PUSH_ATTRIBUTES("avx2,fma")
-#include "kernels/gemm/tile.h"
+#include "kernels/gemm/remainder_tile.h"
 
 namespace bitwright {
 namespace {
@@ -14,14 +14,7 @@ namespace {
 using Ints = Lanes<std::uint32_t, 8>;
 
 __m256i raw(Ints lanes) { return reinterpret_cast<__m256i>(lanes); }
-
-// The empty asm pins each addition in its place. Left alone, GCC gathers the products of several steps first,
-// and runs out of registers.
-Ints add_in_order(Ints sums, __m256i products) {
-  sums += reinterpret_cast<Ints>(products);
-  asm volatile("" : "+x"(sums));
-  return sums;
-}
+Ints ints(__m256i bits) { return reinterpret_cast<Ints>(bits); }
 
 struct FloatDot {
   using Vector = Lanes<float, 8>;
@@ -36,26 +29,31 @@ struct WordDot {
   static constexpr int kRows = 6;
   static constexpr int kVectors = 2;
   static Ints add(Ints sums, Ints left, Ints right) {
-    return add_in_order(sums, _mm256_madd_epi16(raw(left), raw(right)));
+    return add_in_order(sums, ints(_mm256_madd_epi16(raw(left), raw(right))));
   }
 };
 
-// Three instructions for 32 products; exact because the weights are trimmed (see Remainder).
-struct ByteDot {
+struct Bytes {
   using Vector = Ints;
-  static constexpr int kRows = 5;  // the vector of ones takes a register
-  static constexpr int kVectors = 2;
-  static Ints add(Ints sums, Ints left, Ints right) {
-    const __m256i pairs = _mm256_maddubs_epi16(raw(left), raw(right));
-    return add_in_order(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  static Ints multiply_bytes(Ints a, Ints b) { return ints(_mm256_maddubs_epi16(raw(a), raw(b))); }
+  static Ints multiply_words(Ints a, Ints b) { return ints(_mm256_madd_epi16(raw(a), raw(b))); }
+  static Ints interleave_low(Ints a, Ints b) { return ints(_mm256_unpacklo_epi8(raw(a), raw(b))); }
+  static Ints interleave_high(Ints a, Ints b) { return ints(_mm256_unpackhi_epi8(raw(a), raw(b))); }
+  static std::uint64_t sign_bits(Ints bytes) {
+    return static_cast<std::uint32_t>(_mm256_movemask_epi8(raw(bytes)));
   }
 };
+
+// Two steps of weights take four registers.
+using ByteDot = Remainders<Bytes>::Dot<4, 2>;
 
 }  // namespace
 
 extern constexpr GemmKernel kAvx2F32 = Tiles<FloatDot>::float_kernel("avx2 f32", Isa::avx2);
 extern constexpr GemmKernel kAvx2Int16 = Tiles<WordDot>::kernel("avx2 int16", Isa::avx2, Lane::i16x2);
-extern constexpr GemmKernel kAvx2Int8 = Tiles<ByteDot>::trimming_kernel("avx2 int8", Isa::avx2);
+extern constexpr RemainderKernel kAvx2Remainders = Remainders<Bytes>::kernel();
+extern constexpr GemmKernel kAvx2Int8 =
+    Tiles<ByteDot>::trimming_kernel("avx2 int8", Isa::avx2, kAvx2Remainders);
 
 }  // namespace bitwright
 HWY_POP_ATTRIBUTES

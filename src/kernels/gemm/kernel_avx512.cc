@@ -3,10 +3,10 @@
 #include <hwy/base.h>
 #include <immintrin.h>
 
-#include "kernels/gemm/kernel.h"
+#include "kernels/gemm/remainders.h"
 
 HWY_PUSH_ATTRIBUTES("avx512f,avx512bw")
-#include "kernels/gemm/tile.h"
+#include "kernels/gemm/remainder_tile.h"
 
 namespace bitwright {
 namespace {
@@ -23,39 +23,37 @@ struct FloatDot {
 using Ints = Lanes<std::uint32_t, 16>;
 
 __m512i raw(Ints lanes) { return reinterpret_cast<__m512i>(lanes); }
-
-// The empty asm keeps GCC from gathering products first, and spilling them.
-Ints add_in_order(Ints sums, __m512i products) {
-  sums += reinterpret_cast<Ints>(products);
-  asm volatile("" : "+v"(sums));
-  return sums;
-}
+Ints ints(__m512i bits) { return reinterpret_cast<Ints>(bits); }
 
 struct WordDot {
   using Vector = Ints;
   static constexpr int kRows = 6;
   static constexpr int kVectors = 4;
   static Ints add(Ints sums, Ints left, Ints right) {
-    return add_in_order(sums, _mm512_madd_epi16(raw(left), raw(right)));
+    return add_in_order(sums, ints(_mm512_madd_epi16(raw(left), raw(right))));
   }
 };
 
-// Exact because the weights are trimmed (see Remainder).
-struct ByteDot {
+struct Bytes {
   using Vector = Ints;
-  static constexpr int kRows = 6;
-  static constexpr int kVectors = 4;
-  static Ints add(Ints sums, Ints left, Ints right) {
-    const __m512i pairs = _mm512_maddubs_epi16(raw(left), raw(right));
-    return add_in_order(sums, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
-  }
+  static Ints multiply_bytes(Ints a, Ints b) { return ints(_mm512_maddubs_epi16(raw(a), raw(b))); }
+  static Ints multiply_words(Ints a, Ints b) { return ints(_mm512_madd_epi16(raw(a), raw(b))); }
+  static Ints interleave_low(Ints a, Ints b) { return ints(_mm512_unpacklo_epi8(raw(a), raw(b))); }
+  static Ints interleave_high(Ints a, Ints b) { return ints(_mm512_unpackhi_epi8(raw(a), raw(b))); }
+  static std::uint64_t sign_bits(Ints bytes) { return _mm512_movepi8_mask(raw(bytes)); }
 };
+
+// Two steps of weights take eight registers.
+using ByteDot = Remainders<Bytes>::Dot<4, 4>;
 
 }  // namespace
 
 extern constexpr GemmKernel kAvx512F32 = Tiles<FloatDot>::float_kernel("avx512 f32", Isa::avx512);
 extern constexpr GemmKernel kAvx512Int16 = Tiles<WordDot>::kernel("avx512 int16", Isa::avx512, Lane::i16x2);
-extern constexpr GemmKernel kAvx512Int8 = Tiles<ByteDot>::trimming_kernel("avx512 int8", Isa::avx512);
+extern const RemainderKernel kAvx2Remainders;
+constexpr RemainderKernel kAvx512Remainders = Remainders<Bytes>::kernel(&kAvx2Remainders);
+extern constexpr GemmKernel kAvx512Int8 =
+    Tiles<ByteDot>::trimming_kernel("avx512 int8", Isa::avx512, kAvx512Remainders);
 
 }  // namespace bitwright
 HWY_POP_ATTRIBUTES

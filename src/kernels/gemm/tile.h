@@ -6,6 +6,8 @@
 //     static Vector add(Vector sums, Vector left, Vector right);     // sums + left . right, lane by lane
 //   };
 //
+// It may also have `add_two(sums, left, right, next_left, next_right)`, if two steps are cheaper together.
+//
 // Include this after kernel.h and after the file's target pragma: it must be compiled for that target, and
 // nothing that other files share may be.
 #pragma once
@@ -21,6 +23,11 @@ struct LanesOf {
 template <class T, int kCount>
 using Lanes = typename LanesOf<T, kCount>::Type;
 
+/// Into the second-level cache. The address need not be that of anything.
+[[gnu::always_inline]] inline void prefetch_at(std::uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+}
+
 template <class Dot>
 class Tiles {
  public:
@@ -33,8 +40,9 @@ class Tiles {
   }
 
   /// For a byte product that can saturate.
-  static constexpr GemmKernel trimming_kernel(std::string_view name, Isa isa) {
-    return {name, isa, Lane::u8i8x4, kLanes, Dot::kRows, kWidth, multiply, multiply_remainders};
+  static constexpr GemmKernel trimming_kernel(std::string_view name, Isa isa,
+                                              const RemainderKernel& remainders) {
+    return {name, isa, Lane::u8i8x4, kLanes, Dot::kRows, kWidth, multiply, &remainders};
   }
 
  private:
@@ -77,6 +85,32 @@ class Tiles {
     }
   }
 
+  template <int kRows, int kVectors>
+  [[gnu::always_inline]] static void two_steps(Vector (&sums)[kRows][kVectors], const std::byte* left,
+                                               Index left_stride, const std::byte* right) {
+    const std::byte* const next_right = right + kWidth * kLaneBytes;
+    if constexpr (requires { Dot::add_two; }) {
+      Vector weights[kVectors];
+      Vector next_weights[kVectors];
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        weights[v] = load(right + v * kVectorBytes);
+        next_weights[v] = load(next_right + v * kVectorBytes);
+      }
+#pragma GCC unroll 8
+      for (int row = 0; row < kRows; ++row) {
+        const Vector values = broadcast(left + row * left_stride);
+        const Vector next_values = broadcast(left + row * left_stride + kLaneBytes);
+#pragma GCC unroll 4
+        for (int v = 0; v < kVectors; ++v)
+          sums[row][v] = Dot::add_two(sums[row][v], values, weights[v], next_values, next_weights[v]);
+      }
+    } else {
+      step(sums, left, left_stride, right);
+      step(sums, left + kLaneBytes, left_stride, next_right);
+    }
+  }
+
   // Calls `visit(sum, place)` for each vector of a tile, with where it lies in memory.
   template <int kRows, int kVectors, class Visit>
   [[gnu::always_inline]] static void for_each_sum(Vector (&sums)[kRows][kVectors], std::byte* target,
@@ -110,10 +144,8 @@ class Tiles {
       for_each_sum(sums, target, sums_stride, clear);
       if (has_old && slice == 0) for_each_sum(sums, target, sums_stride, fetch);
       for (Index pairs = steps / 2; pairs > 0; --pairs) {
-        __builtin_prefetch(reinterpret_cast<const void*>(prefetch), 0,
-                           2);  // NOLINT(performance-no-int-to-ptr)
-        step(sums, left, left_stride, right);
-        step(sums, left + kLaneBytes, left_stride, right + kWidth * kLaneBytes);
+        prefetch_at(prefetch);
+        two_steps(sums, left, left_stride, right);
         prefetch += cursor.prefetch_step;
         left += 2 * kLaneBytes;
         right += 2 * kWidth * kLaneBytes;
@@ -190,33 +222,6 @@ class Tiles {
   static void score(const PanelProduct& job, const ScoreFinish& finish) {
     for (Index row = 0; row < job.rows; row += Dot::kRows) score_tile<Dot::kRows>(job, finish, row);
   }
-
-  // The rows from `first` on, as many vectors of them at a time as there are, up to kVectors.
-  template <Index kVectors>
-  static void multiply_remainders_from(const RemainderProduct& job, Index first) {
-    const Index stride = job.rows * kLaneBytes;
-    for (; first + kVectors * kLanes <= job.rows; first += kVectors * kLanes) {
-      std::byte* target = job.sums + first * kLaneBytes;
-      const std::byte* const left = job.left + first * kLaneBytes;
-      const Remainder* next = job.remainders + job.starts[0];
-      for (const std::size_t end : job.starts.subspan(1)) {
-        Vector sums[kVectors] = {};
-        for (const Remainder* const last = job.remainders + end; next != last; ++next) {
-          const Vector weights = broadcast(reinterpret_cast<const std::byte*>(&next->weights));
-          const std::byte* const rows = left + next->step * stride;
-#pragma GCC unroll 8
-          for (Index v = 0; v < kVectors; ++v)
-            sums[v] = Dot::add(sums[v], load(rows + v * kVectorBytes), weights);
-        }
-#pragma GCC unroll 8
-        for (Index v = 0; v < kVectors; ++v) keep(sums[v], target + v * kVectorBytes);
-        target += stride;
-      }
-    }
-    if constexpr (kVectors > 1) multiply_remainders_from<kVectors - 1>(job, first);
-  }
-
-  static void multiply_remainders(const RemainderProduct& job) { multiply_remainders_from<8>(job, 0); }
 };
 
 }  // namespace bitwright

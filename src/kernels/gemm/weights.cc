@@ -13,10 +13,6 @@
 namespace bitwright {
 namespace {
 
-// Where a larger share of the lanes would leave a remainder, widening to 16 bits is faster than trimming: on
-// Zen 3 the byte kernel's rate is 1.4 to 1.5 times that one's.
-constexpr double kMostRemainders = 0.3;
-constexpr int kLargestSafePair = 128;  // 255 * 128 fits in 16 bits
 // 256 products of an int16 and an int8 stay within 2^30.
 constexpr Index kWordSteps = 128;
 constexpr Index kColumnsAtOnce = 16;  // fill a cache line of each step
@@ -56,15 +52,24 @@ void fold_zero_points(QuantizedWeights& weights) {
   });
 }
 
-bool saturates(const std::int8_t* pair) { return std::abs(pair[0] + pair[1]) > kLargestSafePair; }
-
-// It is only an estimate, since rows of an odd length shift the pairs.
-double share_of_remainders(const QuantizedWeights& weights) {
-  const Index pairs = std::ssize(weights.codes) / 2;
-  const std::int8_t* const codes = weights.codes.data();
-  Index count = 0;
-  for (Index i = 0; i < pairs; ++i) count += saturates(codes + 2 * i) ? 1 : 0;
-  return 2 * static_cast<double>(count) / static_cast<double>(pairs + 1);
+// Whether trimming beats widening to 16 bits, in instructions for a column and a vector of rows. A few
+// columns stand for all.
+bool trimming_pays(const QuantizedWeights& weights, const RemainderKernel& kernel) {
+  constexpr double kSavedForEachWeight = (4 - 2.5) / 4;
+  constexpr double kForEachBundle = 10;
+  constexpr double kForEachSum = 12;  // to clear the remainders' sums and transpose them
+  const Index columns = std::min<Index>(weights.columns, 16);
+  const Index depth = std::min({weights.depth, weights.block, kSafeDepth});
+  Trimmer trimmer(kernel);
+  std::vector<RemainderBundle> bundles;
+  for (Index i = 0; i < columns; ++i) {
+    const auto first = weights.codes.begin() + i * weights.columns / columns * weights.depth;
+    std::vector<std::int8_t> codes(first, first + depth);
+    trimmer.trim(codes, 0, bundles);
+  }
+  return bundles.empty() ||
+         static_cast<double>(bundles.size()) * kForEachBundle <
+             static_cast<double>(columns) * (static_cast<double>(depth) * kSavedForEachWeight - kForEachSum);
 }
 
 template <Index kGroup>
@@ -185,11 +190,42 @@ PackedWeights::PackedWeights(QuantizedWeights weights, const GemmKernel& kernel,
     chunks_per_sum_ = block_ / group / steps_per_chunk_;
   }
   record_terms(weights);
-  if (kernel.trims_pairs()) trim_pairs(weights);
+  if (left == LeftType::words) choose_word_sums(weights);
+  if (kernel.trims_pairs()) trim(weights);
+  arrange(weights);
+}
 
-  std::memset(panels_.get(), 0, padded_columns_ / kernel.panel_width * panel_bytes());
-  const auto arrange = group == 1 ? interleave<1> : group == 2 ? interleave<2> : interleave<4>;
-  arrange(weights, kernel.panel_width, panel_bytes(), panels_.get());
+void PackedWeights::arrange(const QuantizedWeights& weights) {
+  const Index width = kernel_->panel_width;
+  const Index group = values_per_step(kernel_->lane);
+  const Index panels = padded_columns_ / width;
+  if (group != kLaneBytes || depth_ % group != 0) {
+    std::memset(panels_.get(), 0, panels * panel_bytes());
+    const auto move = group == 1 ? interleave<1> : group == 2 ? interleave<2> : interleave<4>;
+    return move(weights, width, panel_bytes(), panels_.get());
+  }
+  for (Index panel = 0; panel < panels; ++panel) {
+    std::byte* const target = panels_.get() + panel * panel_bytes();
+    const Index columns = std::min(width, columns_ - panel * width);
+    if (columns < width || steps_ % 2 != 0) std::memset(target, 0, panel_bytes());
+    vector_kernels(kernel_->isa)
+        .transpose(reinterpret_cast<const float*>(weights.codes.data() + panel * width * depth_), steps_,
+                   reinterpret_cast<float*>(target), width, columns, steps_);
+  }
+}
+
+// No sum of int16 rows overflows while its weights' magnitudes add up to less than 2^16.
+void PackedWeights::choose_word_sums(const QuantizedWeights& weights) {
+  const Index chunk = steps_per_chunk_ * values_per_step(Lane::i16x2);
+  std::uint32_t largest = 1;
+  for (Index column = 0; column < columns_; ++column) {
+    for (Index first = 0; first < depth_; first += chunk) {
+      const std::int8_t* const codes = weights.codes.data() + column * depth_ + first;
+      largest = std::max(
+          largest, convert_kernels(kernel_->isa).sum_magnitudes(codes, std::min(chunk, depth_ - first)));
+    }
+  }
+  chunks_per_word_sum_ = UINT16_MAX / largest;
 }
 
 bool PackedWeights::suits_integer_kernels(const QuantizedWeights& weights) {
@@ -203,7 +239,7 @@ const GemmKernel& PackedWeights::choose_kernel(const QuantizedWeights& weights, 
   return **std::ranges::find_if(kernels, [&](const GemmKernel* kernel) {
     if (left == LeftType::words) return kernel->lane == Lane::i16x2;
     return has_integer_sums(kernel->lane) &&
-           (!kernel->trims_pairs() || share_of_remainders(weights) <= kMostRemainders);
+           (!kernel->trims_pairs() || trimming_pays(weights, *kernel->remainders));
   });
 }
 
@@ -219,30 +255,30 @@ void PackedWeights::record_terms(const QuantizedWeights& weights) {
       const Scaling scaling = weights.scalings[column * source_blocks + std::min(block, source_blocks - 1)];
       const Index i = block * padded_columns_ + column;
       scales_[i] = scaling.scale;
-      sums_[i] = std::reduce(codes + block * block_, codes + std::min((block + 1) * block_, depth_), 0);
+      sums_[i] = convert_kernels(kernel_->isa)
+                     .sum_signed(codes + block * block_, std::min(block_, depth_ - block * block_));
       if (has_zero_points()) zero_points_[i] = scaling.zero_point;
     }
   }
 }
 
-// A lone weight is always safe, so the first of each pair that would saturate moves out whole.
-void PackedWeights::trim_pairs(QuantizedWeights& weights) {
+void PackedWeights::trim(QuantizedWeights& weights) {
+  Trimmer trimmer(*kernel_->remainders);
   for (Index first = 0; first < std::max<Index>(depth_, 1); first += block_) {
-    const Index end = std::min(first + block_, depth_);
     for (Index column = 0; column < columns_; ++column) {
-      std::int8_t* const codes = weights.codes.data() + column * depth_;
-      remainder_starts_.push_back(remainders_.size());
-      for (Index k = first; k + 1 < end; k += 2) {
-        if (!saturates(codes + k)) continue;
-        const auto step = static_cast<std::int32_t>(k / kLaneBytes);
-        if (remainders_.size() == remainder_starts_.back() || remainders_.back().step != step)
-          remainders_.push_back({step, {}});
-        remainders_.back().weights[k % kLaneBytes] = std::exchange(codes[k], 0);
-      }
+      if (column % kernel_->panel_width == 0) remainder_starts_.push_back(remainders_.size());
+      trimmer.trim(
+          std::span(weights.codes).subspan(column * depth_ + first, std::min(block_, depth_ - first)),
+          column % kernel_->panel_width, remainders_);
     }
   }
   remainder_starts_.push_back(remainders_.size());
   remainders_.shrink_to_fit();
+}
+
+std::span<const RemainderBundle> PackedWeights::remainders(Index sum, Index panel) const {
+  const std::size_t* const start = &remainder_starts_[sum * padded_columns_ / kernel_->panel_width + panel];
+  return std::span(remainders_).subspan(start[0], start[1] - start[0]);
 }
 
 ColumnTerms PackedWeights::column_terms(Index sum) const {

@@ -7,7 +7,7 @@
 #include "base/memory.h"
 #include "base/thread_pool.h"
 #include "kernels/gemm/epilogue.h"
-#include "kernels/gemm/kernel.h"
+#include "kernels/gemm/remainders.h"
 
 namespace bitwright {
 
@@ -93,18 +93,16 @@ class PackedWeights {
   /// Integer sums are turned into floats after this many chunks: where the scales change, or before they
   /// could overflow.
   Index chunks_per_sum() const { return chunks_per_sum_; }
+  /// For int16 rows: so many chunks are sure to fit in int32.
+  Index chunks_per_word_sum() const { return chunks_per_word_sum_; }
   ColumnTerms column_terms(Index sum) const;
 
   /// A chunk of a panel, as it is stored.
   std::span<const std::byte> stored(Index panel, Index chunk) const;
   /// The chunk as the kernel reads it: in place, or decoded into `buffer`.
   const std::byte* lanes(Index panel, Index chunk, std::byte* buffer) const;
-  const std::vector<Remainder>& remainders() const { return remainders_; }
-  /// Where in `remainders()` each of `columns` columns from `first` on begins, for one sum, and where the
-  /// last ends.
-  std::span<const std::size_t> remainder_starts(Index sum, Index first, Index columns) const {
-    return std::span(remainder_starts_).subspan(sum * columns_ + first, columns + 1);
-  }
+  bool has_remainders() const { return !remainders_.empty(); }
+  std::span<const RemainderBundle> remainders(Index sum, Index panel) const;
 
  private:
   PackedWeights(const GemmKernel& kernel, Index columns, Index depth, Index value_bytes,
@@ -113,7 +111,9 @@ class PackedWeights {
   Index panel_bytes() const { return round_up(steps_, 2) * step_bytes_; }
   void make_panel(const MadeWeights& weights, Index panel, float* buffer);
   void record_terms(const QuantizedWeights& weights);
-  void trim_pairs(QuantizedWeights& weights);
+  void trim(QuantizedWeights& weights);
+  void choose_word_sums(const QuantizedWeights& weights);
+  void arrange(const QuantizedWeights& weights);
 
   const GemmKernel* kernel_;
   Index columns_;
@@ -124,6 +124,7 @@ class PackedWeights {
   Index step_bytes_;   // of one panel, as stored
   Index steps_per_chunk_;
   Index chunks_per_sum_;
+  Index chunks_per_word_sum_ = 1;
   Index block_ = 0;
   LeftType left_type_ = LeftType::floats;
   std::shared_ptr<std::byte> panels_;  // [panel][step][column][value]; bfloat16 is always in steps of two
@@ -134,8 +135,8 @@ class PackedWeights {
   std::vector<std::int32_t> zero_points_;
   std::vector<std::int32_t> sums_;
 
-  std::vector<Remainder> remainders_;
-  std::vector<std::size_t> remainder_starts_;  // [sum][column], and the end
+  std::vector<RemainderBundle> remainders_;
+  std::vector<std::size_t> remainder_starts_;  // [sum][panel], and the end
 };
 
 }  // namespace bitwright
