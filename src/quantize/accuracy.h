@@ -3,6 +3,7 @@
 
 #include "base/shape.h"
 #include "bitwright/quantize.h"
+#include "kernels/compare/compare.h"
 
 namespace bitwright {
 
@@ -18,22 +19,18 @@ class AccuracyMeter {
   Accuracy result(const std::string& name) const;
 
  private:
-  void add_elements(std::span<const float> reference, std::span<const float> other);
   void add_choices(std::span<const float> reference, std::span<const float> other, Index classes);
 
   bool has_samples_ = false;
   bool shapes_differed_ = false;
-  double count_ = 0;
-  // Sums over the reference x and the error e.
-  double x_ = 0;
-  double e_ = 0;
-  double xx_ = 0;
-  double xe_ = 0;
-  double ee_ = 0;
+  ErrorSums sums_;
   double max_error_ = 0;
   Index rows_ = 0;
   Index agreeing_rows_ = 0;
 };
+
+/// The tensor itself if it is float32, or else its values as that.
+Tensor as_float(const Tensor& tensor);
 
 /// How many samples a batch holds: the size of the first axis of the model's first input, if it has several.
 Index sample_count(const std::vector<ValueInfo>& inputs, const Batch& batch);
