@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "bitwright/data.h"
+#include "bitwright/search.h"
 #include "bitwright/tenstorrent.h"
 
 namespace bitwright {
@@ -45,7 +46,13 @@ struct QuantizeOptions {
   std::optional<Data> eval;
   int threads = 0;
   Progress progress;
-  std::string target;  ///< the device to estimate for, by name or file; empty for the plan's own
+  /// What a search is for, by name or file (docs/targets.md); empty for "cpu". With a plan, the device to
+  /// estimate for; empty for the plan's own.
+  std::string target;
+  /// If there is any, the cheapest plan that meets them all is searched for, in place of `plan`.
+  std::vector<Budget> budget;
+  std::string minimize;             ///< "latency" or "size"; empty for the target's usual one
+  std::filesystem::path save_plan;  ///< where to write the plan that was used
 };
 
 /// The result of `quantize`. Accuracy comes from loading the written file and running it.
@@ -58,6 +65,7 @@ struct Report {
   std::string measured_on;  ///< "evaluation samples", "calibration samples" or "made-up inputs"
   std::vector<Accuracy> outputs;
   std::vector<LayerPlan> layers;
+  std::optional<SearchReport> search;            ///< if there was a budget
   std::optional<TenstorrentReport> tenstorrent;  ///< if the plan uses that arithmetic
   std::vector<std::string> warnings;
 };

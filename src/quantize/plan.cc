@@ -290,20 +290,22 @@ class PlanReader {
     add(source);
     toml::table resolved{{"version", 1}};
     if (!prepare_.empty()) resolved.insert("prepare", prepare_);
+    if (!split_table_.empty()) resolved.insert("split", split_table_);
     if (!tables_.empty()) resolved.insert("rule", std::move(tables_));
     std::ostringstream out;
     out << toml::toml_formatter(resolved, toml::format_flags::allow_unicode_strings) << '\n';
-    return {name, std::move(rules_), out.str(), source.from_table(prepare_, "", make_preparation)};
+    return {name, std::move(rules_), out.str(), source.from_table(prepare_, "", make_preparation), split_};
   }
 
  private:
   void add(const Source& source) {
-    source.require_known_keys(source.root(), {"version", "prepare", "rule"});
+    source.require_known_keys(source.root(), {"version", "prepare", "split", "rule"});
     if (const toml::node* const version = source.root().get("version");
         version != nullptr && version->value_exact<Index>() != 1) {
       source.refuse(*version, "this bitwright reads only plans with version = 1");
     }
     if (const toml::node* const prepare = source.root().get("prepare")) add_preparation(source, *prepare);
+    if (const toml::node* const split = source.root().get("split")) add_split(source, *split);
     const toml::node* const rules = source.root().get("rule");
     if (rules == nullptr) return;
     if (!rules->is_array_of_tables())
@@ -318,6 +320,14 @@ class PlanReader {
     if (!prepare.is_table()) source.refuse(prepare, "write [prepare], and its keys on the lines below");
     source.from_table(prepare, "", make_preparation);  // for its errors, with their place
     for (const auto& [key, value] : *prepare.as_table()) prepare_.insert(key, value);
+  }
+
+  void add_split(const Source& source, const toml::node& split) {
+    if (!split.is_table()) source.refuse(split, "write [split], and its keys on the lines below");
+    const Split read = source.from_table(split, "", make_split);
+    if (split_) return;
+    split_ = read;
+    split_table_ = *split.as_table();
   }
 
   void add_rule(const Source& source, const toml::table& table) {
@@ -347,6 +357,8 @@ class PlanReader {
   std::vector<Rule> rules_;
   toml::array tables_;
   toml::table prepare_;
+  std::optional<Split> split_;
+  toml::table split_table_;
 };
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include "quantize/layers.h"
 #include "quantize/observer.h"
 #include "quantize/prepare.h"
+#include "quantize/split.h"
 
 namespace bitwright {
 
@@ -34,6 +35,7 @@ struct Plan {
   std::vector<Rule> rules;  ///< with those of included plans in their places
   std::string toml;         ///< the same rules, as a file that includes nothing
   Preparation preparation;
+  std::optional<Split> split;  ///< of the samples, in a plan that a search wrote
 };
 
 /// A built-in plan, or else a file. An error gives the file and the line.
