@@ -2,6 +2,7 @@
 
 #include <toml++/toml.h>
 
+#include <algorithm>
 #include <filesystem>
 
 #include "base/file.h"
@@ -9,11 +10,16 @@
 namespace bitwright {
 namespace {
 
+// Those that name no one card.
+const std::vector<std::string> kOtherTargets = {"cpu", "onnxruntime", "tenstorrent", "cadence"};
+const std::vector<std::string> kCardKeys = {"architecture", "cores",      "clock_mhz",
+                                            "utilization",  "memory_gib", "bandwidth_gb_s"};
+
 std::string card_text(const std::string& name) {
   const std::initializer_list<std::pair<std::string_view, std::string_view>> files = {
 #include "builtin_devices.inc"
   };
-  std::vector<std::string> names = {"tenstorrent"};
+  std::vector<std::string> names = kOtherTargets;
   for (const auto& [built_in, toml] : files) {
     if (built_in == name) return std::string(toml);
     names.emplace_back(built_in);
@@ -42,10 +48,8 @@ Options card_options(const std::string& toml_text) {
 
 Card read_card(const std::string& name) {
   const Options options = card_options(card_text(name));
-  const std::vector<std::string> keys = {"architecture", "cores",      "clock_mhz",
-                                         "utilization",  "memory_gib", "bandwidth_gb_s"};
-  const OptionReader read(options, keys);
-  for (const std::string& key : keys) {
+  const OptionReader read(options, kCardKeys);
+  for (const std::string& key : kCardKeys) {
     if (!read.has(key)) fail("a device file needs the key \"{}\"", key);
   }
   const auto number = [&](const std::string& key, double least, double most) {
@@ -62,6 +66,13 @@ Card read_card(const std::string& name) {
 }
 
 }  // namespace
+
+bool names_card(const std::string& target) {
+  if (target.empty() || std::ranges::count(kOtherTargets, target) > 0) return false;
+  const Options options = with_context(target, [&] { return card_options(card_text(target)); });
+  return !options.contains("candidate") &&
+         std::ranges::any_of(kCardKeys, [&](const std::string& key) { return options.contains(key); });
+}
 
 Card load_card(const std::string& name_or_path) {
   return with_context(name_or_path, [&] { return read_card(name_or_path); });

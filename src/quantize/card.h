@@ -15,6 +15,9 @@ struct Card {
   double bandwidth = 1;    ///< of the memory, in bytes a second
 };
 
+/// Whether a target is a card, by name or by file. Throws if it is no target's name and no file's.
+bool names_card(const std::string& target);
+
 /// A file of devices/, by its name, or else the user's own file.
 Card load_card(const std::string& name_or_path);
 

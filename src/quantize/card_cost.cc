@@ -97,6 +97,15 @@ std::optional<TileWork> count_tile_work(const Layer& layer, const KnownTypes& ty
                          : product_work(layer, shapes[1], shapes[0]);
 }
 
+TileWork least_tile_work(const Layer& layer) {
+  if (layer.weights.empty()) return {.products = 2, .inputs = 3, .outputs = 1};
+  TileWork work = weight_work(layer);
+  work.products = work.weights;
+  work.inputs = work.depth;
+  work.outputs = tiles_along(layer.weights[0].layout.rows());
+  return work;
+}
+
 CardCost estimate_cost(const Card& card, const TileWork& plain, const Annotation& settings) {
   const TileWork work = settings.arithmetic.split ? as_split(plain) : plain;
   CardCost cost{.weight_bytes = weight_bytes_of(work, settings),

@@ -23,6 +23,9 @@ struct TileWork {
 /// values.
 std::optional<TileWork> count_tile_work(const Layer& layer, const KnownTypes& types);
 
+/// The work on one tile of rows, for a layer whose shapes are not known.
+TileWork least_tile_work(const Layer& layer);
+
 struct CardCost {
   Index cycles = 0;
   Index weight_bytes = 0;      ///< with the bias

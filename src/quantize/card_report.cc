@@ -56,30 +56,6 @@ TtnnSettings ttnn_settings(const Annotation& annotation) {
   return settings;
 }
 
-// Gives every input a fixed shape, and returns a description of them all.
-std::string fix_input_shapes(Graph& graph, TensorMap sample) {
-  const auto is_free = [](const ValueInfo& input) {
-    return input.shape &&
-           !std::ranges::all_of(*input.shape, [](const Dimension& axis) { return axis.size.has_value(); });
-  };
-  const bool all_have_ranks =
-      std::ranges::all_of(graph.inputs, [](const ValueInfo& input) { return input.shape.has_value(); });
-  if (sample.empty() && all_have_ranks && std::ranges::any_of(graph.inputs, is_free))
-    sample = make_up_inputs(graph.inputs, 0);
-  std::vector<std::string> shapes;
-  for (ValueInfo& input : graph.inputs) {
-    if (const auto given = sample.find(input.name); given != sample.end()) {
-      input.shape.emplace();
-      for (const Index size : given->second.shape()) input.shape->push_back({size});
-    }
-    shapes.push_back(text("{} {}", input.name, to_string(input)));
-  }
-  constexpr std::size_t kMostListed = 4;  // a cache has dozens
-  if (shapes.size() <= kMostListed) return join(shapes);
-  return text("{} and {} more", join({shapes.begin(), shapes.begin() + kMostListed}),
-              shapes.size() - kMostListed);
-}
-
 // Layers off the engine count too, as they are stored. A weight that several layers read alike counts once.
 Index resident_bytes(const Annotations& annotations) {
   std::set<std::pair<const void*, Index>> counted;
@@ -183,14 +159,11 @@ void warn_of_fused_gates(const Graph& graph, Annotations& annotations) {
   }
   if (suspects.empty()) return;
   std::map<std::pair<std::string, std::string>, std::vector<std::string>> by_rule_and_format;
-  Graph copy = graph;
-  edit_graphs(copy, [&](Editor& editor) {
-    for (const Annotation* each : suspects) {
-      if (editor.producer(each->layer.output) != nullptr &&
-          feeds_gate_and_residual(editor, each->layer.output))
-        by_rule_and_format[{each->rule, each->weights.name}].push_back(each->layer.name);
-    }
-  });
+  const std::unordered_set<std::string> gated = results_with_gate_and_residual(graph);
+  for (const Annotation* each : suspects) {
+    if (gated.contains(each->layer.output))
+      by_rule_and_format[{each->rule, each->weights.name}].push_back(each->layer.name);
+  }
   for (const auto& [key, names] : by_rule_and_format) {
     annotations.warnings.push_back(text(
         "{}: the card's fused gate and residual need the weights, gate and residual in one format, bf16, but "
@@ -218,7 +191,39 @@ void warn_of_layers_off_the_engine(const Plan& plan, Annotations& annotations) {
 }  // namespace
 
 std::optional<Card> find_target(const std::string& target) {
-  return target.empty() || target == "tenstorrent" ? std::nullopt : std::optional(load_card(target));
+  return names_card(target) ? std::optional(load_card(target)) : std::nullopt;
+}
+
+std::string fix_input_shapes(Graph& graph, TensorMap sample) {
+  const auto is_free = [](const ValueInfo& input) {
+    return input.shape &&
+           !std::ranges::all_of(*input.shape, [](const Dimension& axis) { return axis.size.has_value(); });
+  };
+  const bool all_have_ranks =
+      std::ranges::all_of(graph.inputs, [](const ValueInfo& input) { return input.shape.has_value(); });
+  if (sample.empty() && all_have_ranks && std::ranges::any_of(graph.inputs, is_free))
+    sample = make_up_inputs(graph.inputs, 0);
+  std::vector<std::string> shapes;
+  for (ValueInfo& input : graph.inputs) {
+    if (const auto given = sample.find(input.name); given != sample.end()) {
+      input.shape.emplace();
+      for (const Index size : given->second.shape()) input.shape->push_back({size});
+    }
+    shapes.push_back(text("{} {}", input.name, to_string(input)));
+  }
+  constexpr std::size_t kMostListed = 4;  // a cache has dozens
+  if (shapes.size() <= kMostListed) return join(shapes);
+  return text("{} and {} more", join({shapes.begin(), shapes.begin() + kMostListed}),
+              shapes.size() - kMostListed);
+}
+
+std::unordered_set<std::string> results_with_gate_and_residual(const Graph& graph) {
+  std::unordered_set<std::string> results;
+  Graph copy = graph;
+  edit_nodes(copy, [&](const Editor& editor, const Node& node) {
+    if (feeds_gate_and_residual(editor, node_id(node))) results.insert(node_id(node));
+  });
+  return results;
 }
 
 std::optional<TenstorrentReport> report_for_card(const Graph& graph, const Annotations& annotations,

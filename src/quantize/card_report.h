@@ -8,9 +8,17 @@
 
 namespace bitwright {
 
-/// The card that a target names. Absent for "" and "tenstorrent", which leave the choice to the plan's
-/// device.
+/// The card that a target names. Absent for "", "tenstorrent" and the targets that are no cards, which
+/// leave the choice to the plan's device.
 std::optional<Card> find_target(const std::string& target);
+
+/// Gives every input the shape that it has in `sample`, or if that is empty a made-up one. Returns a
+/// description of them all.
+std::string fix_input_shapes(Graph& graph, TensorMap sample);
+
+/// The values that are multiplied by a gate and then added to a residual. Where the card fuses the three,
+/// with self-attention's output layer, that layer's weights must be bf16.
+std::unordered_set<std::string> results_with_gate_and_residual(const Graph& graph);
 
 /// Absent if no layer runs on the matrix engine. `graph` is the one that was annotated. Its free axes take
 /// their sizes from `sample`, or if that is empty from made-up inputs. What cannot be estimated, and a model

@@ -1,0 +1,27 @@
+#include "quantize/cost/targets.h"
+
+#include "quantize/cost/size.h"
+
+namespace bitwright {
+
+std::string DeviceTarget::unit() const { return is_by_size() ? "bytes" : latency_unit(); }
+
+std::string DeviceTarget::basis() const {
+  return is_by_size() ? "Costs are the bytes of the written file." : latency_basis();
+}
+
+Costs DeviceTarget::price(const Model& model, const Menu& menu, const Workload& workload) const {
+  return is_by_size() ? price_by_size(model, menu, workload.progress) : price_latency(model, menu, workload);
+}
+
+std::unique_ptr<Target> make_target(const std::string& name, std::optional<Objective> objective) {
+  const Objective or_latency = objective.value_or(Objective::latency);
+  if (name.empty() || name == "cpu") return make_cpu_target(or_latency);
+  if (name == "onnxruntime") return make_onnxruntime_target(or_latency);
+  if (name == "cadence") return make_cadence_target(objective.value_or(Objective::size));
+  if (name == "tenstorrent") return make_tenstorrent_target(load_card("blackhole"), or_latency);
+  return names_card(name) ? make_tenstorrent_target(load_card(name), or_latency)
+                          : read_target_file(name, objective);
+}
+
+}  // namespace bitwright
