@@ -23,4 +23,7 @@ inline constexpr std::uint64_t kMostEmbeddedBytes = 2'000'000'000;
 std::uint64_t write_onnx(const Model& model, const std::filesystem::path& path,
                          std::uint64_t most_embedded_bytes = kMostEmbeddedBytes);
 
+/// What `write_onnx` would return with the weights embedded. It loads none.
+std::uint64_t onnx_bytes(const Model& model);
+
 }  // namespace bitwright

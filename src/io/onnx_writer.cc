@@ -1,5 +1,6 @@
 #include "io/onnx_fields.h"
 
+#include <limits>
 #include <optional>
 #include <protozero/pbf_writer.hpp>
 #include <set>
@@ -287,6 +288,17 @@ std::uint64_t write_onnx(const Model& model, const std::filesystem::path& path,
     if (initializer.elements) file.write(onnx::characters(initializer.elements->load()));
   }
   return file.size() + external_bytes;
+}
+
+std::uint64_t onnx_bytes(const Model& model) {
+  Graph graph = model.graph;
+  NameSource names(graph);
+  onnx::define_subgraph_outputs(graph, names);
+  std::vector<onnx::Initializer> initializers;
+  onnx::place_initializers(graph, {}, std::numeric_limits<std::uint64_t>::max(), initializers);
+  std::uint64_t graph_bytes = onnx::graph_proto(graph).bytes().size();
+  for (const onnx::Initializer& initializer : initializers) graph_bytes += initializer.size();
+  return onnx::model_header(model).begin(onnx::model::graph, graph_bytes).bytes().size() + graph_bytes;
 }
 
 }  // namespace bitwright

@@ -38,6 +38,14 @@ class Source {
     identity_ = fs::weakly_canonical(path_, ignored).string();
   }
 
+  static Source of_text(const std::string& name, std::string_view toml_text) {
+    Source source;
+    source.name_ = source.identity_ = name;
+    source.path_ = name;
+    source.parse(toml_text);
+    return source;
+  }
+
   const std::string& name() const { return name_; }
   const std::string& identity() const { return identity_; }
   bool is_built_in() const { return path_.empty(); }
@@ -116,6 +124,8 @@ class Source {
   }
 
  private:
+  Source() = default;
+
   Option option(const toml::node& node, std::string_view key) const {
     if (node.is_boolean()) return node.value_or(false);
     if (node.is_integer()) return node.value_or(Index{0});
@@ -285,8 +295,7 @@ class RuleReader {
 
 class PlanReader {
  public:
-  Plan read(const std::string& name) && {
-    const Source source(name, {});
+  Plan read(const std::string& name, const Source& source) && {
     add(source);
     toml::table resolved{{"version", 1}};
     if (!prepare_.empty()) resolved.insert("prepare", prepare_);
@@ -363,7 +372,13 @@ class PlanReader {
 
 }  // namespace
 
-Plan load_plan(const std::string& name_or_path) { return PlanReader().read(name_or_path); }
+Plan load_plan(const std::string& name_or_path) {
+  return PlanReader().read(name_or_path, Source(name_or_path, {}));
+}
+
+Plan parse_plan(const std::string& name, std::string_view toml) {
+  return PlanReader().read(name, Source::of_text(name, toml));
+}
 
 const std::vector<PlanInfo>& built_in_plans() {
   static const std::vector<PlanInfo> plans = [] {

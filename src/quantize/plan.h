@@ -41,6 +41,9 @@ struct Plan {
 /// A built-in plan, or else a file. An error gives the file and the line.
 Plan load_plan(const std::string& name_or_path);
 
+/// The same for a plan's text. `name` stands for the file in errors, and in each rule's place.
+Plan parse_plan(const std::string& name, std::string_view toml);
+
 /// Sorted by name.
 const std::vector<PlanInfo>& built_in_plans();
 
