@@ -3,8 +3,8 @@
 
 Unless a row says otherwise, the batch is 1, with 128 tokens or 224x224 pixels. The contenders take turns in
 short bursts, so that all meet the same noise. The peers' inputs and outputs are bound beforehand; our time is
-that of a plain Session.run. peer.py and peer_openvino.py give the peers' settings. SQNR is against ORT's float
-result, on samples that calibration did not see.
+that of a plain Session.run. peer.py and peer_openvino.py give the peers' settings. SQNR is against ORT's
+float result, on samples that calibration did not see.
 
 The peers' quantized files are made once and kept. Ours are made on every run, unless --reuse is given.
 """
