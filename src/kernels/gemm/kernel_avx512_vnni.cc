@@ -11,20 +11,34 @@ HWY_PUSH_ATTRIBUTES("avx512f,avx512bw,avx512vnni")
 namespace bitwright {
 namespace {
 
+using Ints = Lanes<std::int32_t, 16>;
+
+__m512i raw(Ints lanes) { return reinterpret_cast<__m512i>(lanes); }
+
 struct ByteDot {
-  using Vector = Lanes<std::int32_t, 16>;
+  using Vector = Ints;
   static constexpr int kRows = 6;
   static constexpr int kVectors = 4;
-  static Vector add(Vector sums, Vector left, Vector right) {
-    return reinterpret_cast<Vector>(_mm512_dpbusd_epi32(
-        reinterpret_cast<__m512i>(sums), reinterpret_cast<__m512i>(left), reinterpret_cast<__m512i>(right)));
+  static Ints add(Ints sums, Ints left, Ints right) {
+    return reinterpret_cast<Ints>(_mm512_dpbusd_epi32(raw(sums), raw(left), raw(right)));
+  }
+};
+
+struct WordDot {
+  using Vector = Ints;
+  static constexpr int kRows = 6;
+  static constexpr int kVectors = 4;
+  static Ints add(Ints sums, Ints left, Ints right) {
+    return reinterpret_cast<Ints>(_mm512_dpwssd_epi32(raw(sums), raw(left), raw(right)));
   }
 };
 
 }  // namespace
 
-extern constexpr GemmKernel kVnniInt8 =
+extern constexpr GemmKernel kAvx512VnniInt8 =
     Tiles<ByteDot>::kernel("avx512-vnni int8", Isa::avx512_vnni, Lane::u8i8x4);
+extern constexpr GemmKernel kAvx512VnniInt16 =
+    Tiles<WordDot>::kernel("avx512-vnni int16", Isa::avx512_vnni, Lane::i16x2);
 
 }  // namespace bitwright
 HWY_POP_ATTRIBUTES
