@@ -14,10 +14,12 @@
 namespace bitwright {
 namespace {
 
-// The tiles of the AVX-512 kernels in plain C++, so that any CPU checks their packing, tails and epilogue.
+// The AVX-512 and AVX-VNNI tiles in plain C++, so that any CPU checks their packing, tails and epilogue.
 constexpr GemmKernel kStandIns[] = {
     Tiles<PlainDot<Lane::f32, 16, 6, 4>>::kernel("wide f32 stand-in", Isa::portable, Lane::f32),
     Tiles<PlainDot<Lane::u8i8x4, 16, 6, 4>>::kernel("wide int8 stand-in", Isa::portable, Lane::u8i8x4),
+    Tiles<PlainDot<Lane::i16x2, 16, 6, 4>>::kernel("wide int16 stand-in", Isa::portable, Lane::i16x2),
+    Tiles<PlainDot<Lane::u8i8x4, 8, 6, 2>>::kernel("avx-vnni int8 stand-in", Isa::portable, Lane::u8i8x4),
     Tiles<PlainDot<Lane::bf16x2, 16, 6, 4>>::kernel("wide bf16 stand-in", Isa::portable, Lane::bf16x2),
 };
 

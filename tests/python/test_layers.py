@@ -379,11 +379,14 @@ def test_shapes_that_do_not_fit_are_both_named():
         run_ours(conv, {"x": normal(1, 5, 2, 2)})
 
 
-@pytest.mark.parametrize("isa", ["portable", "avx2", "avx512"])
+@pytest.mark.parametrize("isa", ["portable", "avx2", "avx512", "neon", "neon-dotprod"])
 def test_lower_instruction_sets(isa):
     """The whole file again, on each instruction set below this CPU's best."""
-    levels = ["portable", "avx2", "avx512", "avx512-vnni"]
-    if "BITWRIGHT_ISA" in os.environ or levels.index(isa) >= levels.index(bitwright.instruction_set()):
+    best = bitwright.instruction_set()
+    on_arm = ["portable", "neon", "neon-dotprod", "neon-i8mm"]
+    on_x86 = ["portable", "avx2", "avx-vnni", "avx512", "avx512-vnni", "avx512-bf16"]
+    levels = on_arm if best in on_arm else on_x86
+    if "BITWRIGHT_ISA" in os.environ or isa not in levels[: levels.index(best)]:
         pytest.skip("this is not a level below the best")
     subprocess.run(
         [sys.executable, "-m", "pytest", "-q", __file__], env=os.environ | {"BITWRIGHT_ISA": isa}, check=True

@@ -66,7 +66,7 @@ constexpr Nvfp4Kernel kAvx512Kernel = {&kAvx512Nvfp4, make_row<true>, make_row<f
 }  // namespace
 
 const Nvfp4Kernel* nvfp4_kernel(Isa isa) {
-  return isa >= Isa::avx512 ? &kAvx512Kernel : isa == Isa::avx2 ? &kAvx2Kernel : nullptr;
+  return includes(isa, Isa::avx512) ? &kAvx512Kernel : includes(isa, Isa::avx2) ? &kAvx2Kernel : nullptr;
 }
 
 }  // namespace bitwright

@@ -6,7 +6,8 @@
 //     static Vector add(Vector sums, Vector left, Vector right);     // sums + left . right, lane by lane
 //   };
 //
-// It may also have `add_two(sums, left, right, next_left, next_right)`, if two steps are cheaper together.
+// It may also have `add_two(sums, left, right, next_left, next_right)`, if two steps are cheaper together,
+// or `add_four`, which takes a whole tile through four steps (see neon_dots.h).
 //
 // Include this after kernel.h and after the file's target pragma: it must be compiled for that target, and
 // nothing that other files share may be.
@@ -143,7 +144,14 @@ class Tiles {
       Vector sums[kRows][kVectors];
       for_each_sum(sums, target, sums_stride, clear);
       if (has_old && slice == 0) for_each_sum(sums, target, sums_stride, fetch);
-      for (Index pairs = steps / 2; pairs > 0; --pairs) {
+      Index pairs = steps / 2;
+      if constexpr (requires { Dot::add_four(sums, left, left_stride, right); }) {
+        for (; pairs >= 2; pairs -= 2, left += 4 * kLaneBytes, right += 4 * kWidth * kLaneBytes) {
+          for (int i = 0; i < 2; ++i, prefetch += cursor.prefetch_step) prefetch_at(prefetch);
+          Dot::add_four(sums, left, left_stride, right);
+        }
+      }
+      for (; pairs > 0; --pairs) {
         prefetch_at(prefetch);
         two_steps(sums, left, left_stride, right);
         prefetch += cursor.prefetch_step;
