@@ -65,12 +65,15 @@ Index Arithmetic::blocks_added_in_l1(Index blocks, bool has_bias) const {
 
 Arithmetic make_arithmetic(const Options& options) {
   std::vector<std::string> keys = kEngineKeys;
-  keys.insert(keys.end(), {"device", "split"});
+  keys.insert(keys.end(), {"device", "split", "narrow"});
   const OptionReader read(options, keys);
   Arithmetic result;
   result.device = read.choice<Arithmetic::Device>("device", kDeviceNames).value_or(result.device);
   result.split = read.flag("split").value_or(false);
   if (result.split && result.device == Arithmetic::Device::cadence) fail("Cadence has no split linear layer");
+  result.narrow = read.flag("narrow").value_or(false);
+  if (result.narrow && (result.split || result.device != Arithmetic::Device::cpu))
+    fail(R"("narrow" is for attention on the CPU, and goes with no other key)");
   if (result.is_tenstorrent()) {
     read_engine_settings(read, result);
     return result;
@@ -86,6 +89,7 @@ Options options_of(const Arithmetic& arithmetic) {
   if (arithmetic.device != Arithmetic::Device::cpu)
     options["device"] = kDeviceNames[static_cast<std::size_t>(arithmetic.device)];
   if (arithmetic.split) options["split"] = true;
+  if (arithmetic.narrow) options["narrow"] = true;
   if (!arithmetic.is_tenstorrent()) return options;
   options["fidelity"] = kFidelityNames[static_cast<std::size_t>(arithmetic.fidelity)];
   options["accumulator"] = kAccumulatorNames[static_cast<std::size_t>(arithmetic.accumulator)];
@@ -97,6 +101,14 @@ Options options_of(const Arithmetic& arithmetic) {
   if (arithmetic.reloads_tf32) options["reload"] = std::string("tf32");
   if (arithmetic.approximate) options["approximate"] = true;
   return options;
+}
+
+void check_narrow_format(const Arithmetic& arithmetic, const Format& activations) {
+  const auto is_it = [&](const char* name) { return activations == find_format(name); };
+  if (arithmetic.narrow && !is_it("bf16") && !is_it("int8") && !is_it("uint8")) {
+    fail(R"(narrow attention needs activations of "bf16", or "int8" or "uint8" with per = "row"; found {})",
+         to_string(activations));
+  }
 }
 
 void check_engine_formats(const Arithmetic& arithmetic, const Format& weights, const Format& activations,

@@ -22,6 +22,8 @@ struct Arithmetic {
   /// One product of [hi | hi | lo | 1 | 0...] by [w_hi; w_lo; w_hi; bias], where hi is a value rounded to
   /// bf16, and lo its rounded remainder.
   bool split = false;
+  /// An attention multiplies on 16-bit lanes, and rounds its probabilities: see kernels/attention/narrow.h.
+  bool narrow = false;
 
   // Tenstorrent's matrix engine. The first two defaults are ttnn.matmul's.
   Fidelity fidelity = Fidelity::hifi2;
@@ -50,6 +52,9 @@ Arithmetic make_arithmetic(const Options& options);
 
 /// The options that give it back; none for the default.
 Options options_of(const Arithmetic& arithmetic);
+
+/// Throws if the arithmetic is narrow, and has no kernel for activations of this format.
+void check_narrow_format(const Arithmetic& arithmetic, const Format& activations);
 
 /// Throws if the arithmetic is the matrix engine's, and that cannot read or write one of these formats.
 void check_engine_formats(const Arithmetic& arithmetic, const Format& weights, const Format& activations,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/attention/narrow.h"
 #include "kernels/engine/attention.h"
 
 namespace bitwright {
@@ -89,7 +90,9 @@ class AttentionOp final : public Op {
   explicit AttentionOp(Attributes& attributes)
       : spec_(std::any_cast<AttentionSpec>(attributes.require<Payload>("attention").value)),
         engine_{make_arithmetic(parse_options(attributes.get<std::string>("arithmetic", ""))),
-                parse_format(attributes.get<std::string>("outputs", "f32"))} {}
+                parse_format(attributes.get<std::string>("outputs", "f32"))},
+        narrow_(parse_format(attributes.get<std::string>("narrow", "f32"))),
+        kernel_(narrow_.is_f32() ? float_kernel() : NarrowProducts::choose_kernel(narrow_)) {}
 
   Prepared prepare(Inputs& in) const override {
     check_types(in);
@@ -97,7 +100,8 @@ class AttentionOp final : public Op {
     const AttentionViews views(spec_, in, layout);
     if (engine_.arithmetic.is_tenstorrent())
       return prepare_with(EngineAttention(engine_, views.size, in.threads()), views, layout);
-    return prepare_with(Attention(float_kernel(), views.size, in.threads()), views, layout);
+    return prepare_with(Attention(kernel_, views.size, in.threads(), narrow_.is_f32() ? nullptr : &narrow_),
+                        views, layout);
   }
 
  private:
@@ -177,10 +181,16 @@ class AttentionOp final : public Op {
 
   AttentionSpec spec_;
   MatrixEngine engine_;
+  Format narrow_;
+  const GemmKernel& kernel_;
 };
 
 }  // namespace
 
 std::unique_ptr<Op> make_attention(Attributes& attributes) { return make<AttentionOp>(attributes); }
+
+bool rounds_its_operands(const Format& narrow) {
+  return NarrowProducts::choose_kernel(narrow).lane != Lane::f32;
+}
 
 }  // namespace bitwright

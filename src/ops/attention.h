@@ -7,6 +7,8 @@
 
 namespace bitwright {
 
+struct Format;
+
 /// softmax(scale * Q K + mask) V, with MatMul's and Add's broadcasting, so K has its keys along the last
 /// axis. Numbers are positions among the step's inputs.
 struct AttentionSpec {
@@ -30,7 +32,10 @@ struct AttentionSpec {
 };
 
 /// Its spec is the payload of the attribute "attention". With the attributes "arithmetic" and "outputs", as a
-/// call spells them, it runs on the matrix engine.
+/// call spells them, it runs on the matrix engine. With "narrow", a format, it runs on 16-bit lanes.
 std::unique_ptr<Op> make_attention(Attributes& attributes);
+
+/// Whether a narrow step rounds Q, K and V itself on this CPU. If not, they must come rounded.
+bool rounds_its_operands(const Format& narrow);
 
 }  // namespace bitwright

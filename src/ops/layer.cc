@@ -145,12 +145,14 @@ class Layer final : public Op {
 
  private:
   void check_types(const Inputs& in) const {
-    const bool takes_codes = spec_.input_mode == LayerInputMode::given ||
+    const bool has_token_codes = spec_.input_mode == LayerInputMode::token_codes;
+    const bool takes_codes = spec_.input_mode == LayerInputMode::given || has_token_codes ||
                              (spec_.input_mode == LayerInputMode::fixed &&
                               (spec_.kind != LayerKind::linear || in.dtype(kLayerValues) != DType::f32));
     in.require_dtype(kLayerValues, takes_codes ? DType{spec_.input_format.element} : DType::f32);
     in.require_dtype(kLayerFactor, DType::f32);
     in.require_dtype(kLayerResidual, spec_.residual_scaling ? DType::u8 : DType::f32);
+    if (has_token_codes) return;  // their scalings come from our own step
     in.require_dtype(kLayerZeroPoint, DType::u8);
     in.require_dtype(kLayerScale, DType::f32);
     require_one_value(in, kLayerZeroPoint);
@@ -209,6 +211,10 @@ class Layer final : public Op {
         given.zero_point = *zero_point;
       if (const auto* const scale = call.in<float>(kLayerScale)) given.scale = *scale;
       left.scalings = &given;
+    }
+    if (spec_.input_mode == LayerInputMode::token_codes) {
+      left.scalings = call.in<Scaling>(kLayerScale);
+      left.rows_per_scaling = 1;
     }
     if (step.image_quantizer) step.image_quantizer->run(call, spec_.input_format, left);
     const auto round_token = [&](Index row, float* values) {

@@ -21,12 +21,13 @@ enum LayerInput : std::uint8_t {
 
 /// How the input meets the weights.
 enum class LayerInputMode : std::uint8_t {
-  floats,    ///< the weights are decoded, if they are codes
-  bf16,      ///< the same, for floats that are known to be exact in bfloat16
-  rounded,   ///< floats, of which a linear layer rounds each token through `input_format`
-  fixed,     ///< codes under `input_scaling`, or floats to quantize under it
-  given,     ///< codes, with their zero point and scale as inputs
-  measured,  ///< floats, of which each token or image is quantized under its own range
+  floats,       ///< the weights are decoded, if they are codes
+  bf16,         ///< the same, for floats that are known to be exact in bfloat16
+  rounded,      ///< floats, of which a linear layer rounds each token through `input_format`
+  fixed,        ///< codes under `input_scaling`, or floats to quantize under it
+  given,        ///< codes, with their zero point and scale as inputs
+  token_codes,  ///< codes, with the Scaling of each token as two int32 in place of the scale
+  measured,     ///< floats, of which each token or image is quantized under its own range
 };
 
 struct LayerSpec {

@@ -22,6 +22,9 @@ bool is_calibrated_format(const Format& format) {
 
 std::optional<SettingProblem> find_arithmetic_problem(const Rule& rule) {
   if (!needs_call(rule.arithmetic)) return std::nullopt;
+  const auto is_attention = [](const LayerPattern* pattern) { return pattern->name == "attention"; };
+  if (rule.arithmetic.narrow && !std::ranges::all_of(rule.patterns, is_attention))
+    return SettingProblem{"arithmetic", R"(only attention can be narrow: write pattern = "attention")"};
   const auto takes_it = [&](const LayerPattern* pattern) {
     return rule.arithmetic.split ? pattern->name == "linear" : pattern->has_run_time_scales;
   };
@@ -35,6 +38,7 @@ std::optional<SettingProblem> find_arithmetic_problem(const Rule& rule) {
                           "a split layer rounds its own operands, so they must be f32"};
   }
   try {
+    check_narrow_format(rule.arithmetic, rule.activations);
     check_engine_formats(rule.arithmetic, rule.weights, rule.activations,
                          rule.bias.value_or(find_format("f32")), rule.outputs);
   } catch (const Error& error) {
@@ -93,7 +97,9 @@ bool is_rounded_at_run_time(const Format& format) {
   return !format.is_f32() && !is_calibrated_format(format);
 }
 
-bool needs_call(const Arithmetic& arithmetic) { return arithmetic.split || arithmetic.is_tenstorrent(); }
+bool needs_call(const Arithmetic& arithmetic) {
+  return arithmetic.split || arithmetic.narrow || arithmetic.is_tenstorrent();
+}
 
 void use_device_packer(const Arithmetic& arithmetic, Format& outputs) {
   const bool has_packer = outputs == find_format("bf16") || outputs.scale_type == ScaleType::shared_exponent;

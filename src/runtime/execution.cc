@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <chrono>
 
+#include "base/memory_limit.h"
+#include "runtime/row_chain.h"
+
 namespace bitwright {
 
 Execution::Execution(const Program& program)
@@ -17,11 +20,26 @@ Execution::Execution(const Program& program)
       states_[i].inputs.push_back(value == Program::kOmitted ? nullptr : &slots_[value].tensor);
     }
   }
+  find_chains();
+}
+
+Execution::Execution(Execution&& other) noexcept = default;
+Execution::~Execution() = default;
+
+void Execution::find_chains() {
+  constexpr std::size_t kLongestChain = 8;  // each step's result takes room in the cache
+  const auto can_join = [&](std::size_t i) {
+    const Program::Step& step = program_.steps[i];
+    return step.works_on_rows && step.elements_needed && !step.settled;
+  };
+  for (std::size_t first = 0, end = 0; first < states_.size(); first = end = std::max(end, first + 1)) {
+    while (end < std::min(states_.size(), first + kLongestChain) && can_join(end)) ++end;
+    if (end - first > 1) chains_.emplace_back(first, end);
+  }
 }
 
 void Execution::run(std::span<const Tensor* const> inputs, const RunContext& context,
                     std::span<Tensor* const> results, std::span<double> step_seconds) {
-  using Clock = std::chrono::steady_clock;
   for (Block& block : blocks_) block.users = 0;
   results_ = results;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -30,16 +48,7 @@ void Execution::run(std::span<const Tensor* const> inputs, const RunContext& con
     point_at(slot.tensor, *inputs[i]);
     slot.elements_changed = ++now_;
   }
-  for (std::size_t i = 0; i < states_.size(); ++i) {
-    const Program::Step& step = program_.steps[i];
-    const Clock::time_point start = step_seconds.empty() ? Clock::time_point() : Clock::now();
-    with_context(step.description, [&] { run_step(step, states_[i], context); });
-    for (const int value : step.releases) {
-      const int block = std::exchange(slots_[value].block, kNoBlock);
-      if (block != kNoBlock) --blocks_[block].users;
-    }
-    if (!step_seconds.empty()) step_seconds[i] = std::chrono::duration<double>(Clock::now() - start).count();
-  }
+  run_steps(context, step_seconds);
   // Views, constants and settled values were not computed in their results' memory.
   for (std::size_t i = 0; i < results.size(); ++i) {
     if (detail::is_cache_view(output(i)) && !can_take(*results[i], output(i))) {
@@ -48,6 +57,34 @@ void Execution::run(std::span<const Tensor* const> inputs, const RunContext& con
     }
     std::byte* const target = result_memory(i);
     if (target != output(i).bytes()) std::copy_n(output(i).bytes(), output(i).byte_size(), target);
+  }
+}
+
+void Execution::run_steps(const RunContext& context, std::span<double> step_seconds) {
+  using Clock = std::chrono::steady_clock;
+  // A chain needs all its steps' weights at once.
+  auto chain = memory_limit() == 0 ? chains_.begin() : chains_.end();
+  for (std::size_t i = 0; i < states_.size();) {
+    if (chain != chains_.end() && chain->first() == i) {
+      const std::size_t end = chain->end();
+      if ((chain++)->run(*this, context, step_seconds)) {
+        while (i < end) release(program_.steps[i++]);
+        continue;
+      }
+    }
+    const Program::Step& step = program_.steps[i];
+    const Clock::time_point start = step_seconds.empty() ? Clock::time_point() : Clock::now();
+    with_context(step.description, [&] { run_step(step, states_[i], context); });
+    release(step);
+    if (!step_seconds.empty()) step_seconds[i] = std::chrono::duration<double>(Clock::now() - start).count();
+    ++i;
+  }
+}
+
+void Execution::release(const Program::Step& step) {
+  for (const int value : step.releases) {
+    const int block = std::exchange(slots_[value].block, kNoBlock);
+    if (block != kNoBlock) --blocks_[block].users;
   }
 }
 
@@ -87,7 +124,7 @@ void Execution::run_step(const Program::Step& step, StepState& state, const RunC
   if (needs_preparing(step, state)) prepare(step, state, context);
   if (!step.elements_needed || is_up_to_date(step, state)) return;
   state.ran_at = 0;
-  place_outputs(step, state);
+  for (std::size_t i = 0; i < step.outputs.size(); ++i) place_output(step, state, i);
   if (state.has_work) {
     std::byte* const scratch = scratch_.reserve(state.prepared.scratch_bytes);
     state.prepared.run({state.inputs, state.outputs, context.pool, scratch, context.watcher});
@@ -137,28 +174,26 @@ void Execution::prepare(const Program::Step& step, StepState& state, const RunCo
   state.prepared_at = now_;
 }
 
-void Execution::place_outputs(const Program::Step& step, const StepState& state) {
-  for (std::size_t i = 0; i < step.outputs.size(); ++i) {
-    Slot& slot = slots_[step.outputs[i]];
-    slot.elements_changed = ++now_;
-    slot.tensor.cache_.reset();
-    if (state.prepared.lent) {
-      slot.block = kNoBlock;
-      point_at(slot.tensor, (*state.prepared.lent)[i]);
-    } else if (state.prepared.is_view()) {
-      slot.block = slots_[step.inputs[0]].block;
-      slot.tensor.data_ = slots_[step.inputs[0]].tensor.bytes();
-    } else if (step.settled) {
-      slot.tensor.data_ = slot.own_memory.reserve(slot.tensor.byte_size());
-    } else if (slot.output != kNoOutput && !results_.empty()) {
-      slot.block = kNoBlock;
-      slot.tensor.data_ = result_memory(slot.output);
-    } else {
-      slot.block = slot.last_block = choose_block(slot.tensor.byte_size(), slot.last_block);
-      slot.tensor.data_ = blocks_[slot.block].memory.data();
-    }
-    if (slot.block != kNoBlock) ++blocks_[slot.block].users;
+void Execution::place_output(const Program::Step& step, const StepState& state, std::size_t i) {
+  Slot& slot = slots_[step.outputs[i]];
+  slot.elements_changed = ++now_;
+  slot.tensor.cache_.reset();
+  if (state.prepared.lent) {
+    slot.block = kNoBlock;
+    point_at(slot.tensor, (*state.prepared.lent)[i]);
+  } else if (state.prepared.is_view()) {
+    slot.block = slots_[step.inputs[0]].block;
+    slot.tensor.data_ = slots_[step.inputs[0]].tensor.bytes();
+  } else if (step.settled) {
+    slot.tensor.data_ = slot.own_memory.reserve(slot.tensor.byte_size());
+  } else if (slot.output != kNoOutput && !results_.empty()) {
+    slot.block = kNoBlock;
+    slot.tensor.data_ = result_memory(slot.output);
+  } else {
+    slot.block = slot.last_block = choose_block(slot.tensor.byte_size(), slot.last_block);
+    slot.tensor.data_ = blocks_[slot.block].memory.data();
   }
+  if (slot.block != kNoBlock) ++blocks_[slot.block].users;
 }
 
 int Execution::choose_block(std::size_t bytes, int preferred) {

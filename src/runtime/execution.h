@@ -17,6 +17,8 @@ namespace bitwright {
 class Execution {
  public:
   explicit Execution(const Program& program);
+  Execution(Execution&& other) noexcept;
+  ~Execution();
 
   /// `inputs` and `results` are in the order of the program's. If there are `results`, each gets its output,
   /// in its own memory if that has the right type and shape; they must not overlap the inputs. If
@@ -30,6 +32,8 @@ class Execution {
   Shape step_shape(std::size_t step) const;
 
  private:
+  class RowChain;
+
   using Time = std::uint64_t;  // counts changes; 0 is never
   static constexpr int kNoBlock = -1;
   static constexpr std::size_t kNoOutput = -1;
@@ -65,12 +69,15 @@ class Execution {
   /// Whether a caller's tensor can be overwritten with the value.
   static bool can_take(const Tensor& result, const Tensor& value);
 
+  void find_chains();
+  void run_steps(const RunContext& context, std::span<double> step_seconds);
   void set_type(Slot& slot, DType dtype, const Shape& shape);
   void run_step(const Program::Step& step, StepState& state, const RunContext& context);
   bool needs_preparing(const Program::Step& step, const StepState& state) const;
   bool is_up_to_date(const Program::Step& step, const StepState& state) const;
   void prepare(const Program::Step& step, StepState& state, const RunContext& context);
-  void place_outputs(const Program::Step& step, const StepState& state);
+  void place_output(const Program::Step& step, const StepState& state, std::size_t i);
+  void release(const Program::Step& step);
   std::byte* result_memory(std::size_t i);
   int choose_block(std::size_t bytes, int preferred);
 
@@ -78,6 +85,7 @@ class Execution {
   Time now_ = 1;
   std::vector<Slot> slots_;
   std::vector<StepState> states_;
+  std::vector<RowChain> chains_;  // in order
   std::vector<Block> blocks_;
   Buffer scratch_;
   std::span<Tensor* const> results_;  // of the present run

@@ -2,6 +2,7 @@
 
 #include "ops/attention.h"
 #include "ops/code_table.h"
+#include "ops/normalized_codes.h"
 #include "ops/packed_matrix.h"
 #include "ops/pooling.h"
 #include "ops/rotary.h"
@@ -46,6 +47,7 @@ std::vector<OpDef> fused_ops() {
   ops.push_back({"Lookup", make_lookup});
   ops.push_back({"Round", make_rounding});
   ops.push_back({"Normalize", make_rotary, 1, kRotaryBias + 1});
+  ops.push_back({"NormalizedCodes", make_normalized_codes, 2, 3});
   ops.push_back({"Rotate", make_rotary, 3, kRotaryBias + 1});
   ops.push_back({"SplitOperand", make_split_operand});
   return ops;
@@ -70,6 +72,7 @@ Graph lower(Graph graph) {
   edit_graphs(graph, [](Editor& editor) { make_code_tables(editor); });
   edit_graphs(graph, [&](Editor& editor) { fuse_attention_outputs(editor, types); });
   edit_graphs(graph, [&](Editor& editor) { fuse_epilogues(editor, types); });
+  edit_graphs(graph, [&](Editor& editor) { emit_normalized_codes(editor, types); });
   edit_graphs(graph, [&](Editor& editor) { read_attention_in_place(editor, types); });
   return graph;
 }

@@ -49,6 +49,12 @@ class ValueNumbers {
   int count_ = 0;
 };
 
+bool works_on_rows(const Node& node) {
+  if (node.domain == kRuntimeDomain) return node.op == "Linear" || node.op == "NormalizedCodes";
+  if (node.is("LayerNormalization") || node.is("RMSNormalization")) return node.get<Index>("axis", -1) == -1;
+  return node.is("Add") || node.is("Mul");
+}
+
 Program::Step make_step(const Node& node, ValueNumbers& numbers) {
   const OpDef* const definition = find_step_op(node);
   if (definition == nullptr) fail("operator {} is not supported", qualified_op(node));
@@ -59,6 +65,7 @@ Program::Step make_step(const Node& node, ValueNumbers& numbers) {
   while (!step.outputs.empty() && !node.has_output(step.outputs.size() - 1)) step.outputs.pop_back();
   step.reads_shape_only = node.is("Shape") || node.is("Size");
   step.settled = is_pure(node);
+  step.works_on_rows = works_on_rows(node);
   return step;
 }
 

@@ -38,6 +38,8 @@ struct Program {
     bool settled = false;
     /// If not, only the shapes of its results are read, so it is prepared and never run.
     bool elements_needed = true;
+    /// Each row of its results follows from that row of its inputs, if they all have the same rows.
+    bool works_on_rows = false;
   };
 
   int value_count = 0;

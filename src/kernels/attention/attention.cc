@@ -6,6 +6,7 @@
 
 #include "base/memory.h"
 #include "kernels/attention/masks.h"
+#include "kernels/attention/narrow.h"
 #include "kernels/attention/softmax.h"
 
 namespace bitwright {
@@ -26,7 +27,8 @@ constexpr float kLowest = std::numeric_limits<float>::lowest();
 Index choose_key_block(const AttentionSize& size) {
   const Index fitting = static_cast<Index>(cache_sizes().l2 / 2) /
                         (std::max<Index>(size.key_size + size.value_size, 1) * kFloatBytes);
-  return std::clamp<Index>(static_cast<Index>(std::bit_floor<std::uint64_t>(fitting)), 64, 512);
+  return std::clamp<Index>(static_cast<Index>(std::bit_floor<std::uint64_t>(fitting)), 64,
+                           NarrowProducts::kMostKeys);
 }
 
 // Each block streams all of K and V, so blocks are tall. They are cut further to give every thread several
@@ -64,6 +66,7 @@ struct Attention::Workspace {
   RunningSoftmax* sums;
   Index* ends;  // of each query's visible keys
   float* mask_row;
+  std::byte* narrow;
 };
 
 // Rows are counted from the task's first query.
@@ -80,8 +83,9 @@ class Attention::Task {
         space_(space),
         first_query_(first_query),
         rows_(std::min(plan.block_rows_, size_.queries - first_query)),
-        reads_in_place_(size_.queries <= kMostLoneQueries && head.keys.depth_stride == 1 &&
-                        head.values.column_stride == 1) {}
+        narrow_(plan.narrow_.get()),
+        reads_in_place_(narrow_ == nullptr && size_.queries <= kMostLoneQueries &&
+                        head.keys.depth_stride == 1 && head.values.column_stride == 1) {}
 
   void run() const {
     if (!reads_in_place_) pack();
@@ -104,10 +108,15 @@ class Attention::Task {
   };
 
   void pack() const {
-    if (!is_same_matrix(std::exchange(space_.packed->keys, head_.keys), head_.keys))
-      pack_panels(kernel_, head_.keys, size_.keys, size_.key_size, space_.keys);
-    if (!is_same_matrix(std::exchange(space_.packed->values, head_.values), head_.values))
-      pack_panels(kernel_, head_.values, size_.value_size, size_.keys, space_.values);
+    const bool has_keys = is_same_matrix(std::exchange(space_.packed->keys, head_.keys), head_.keys);
+    const bool has_values = is_same_matrix(std::exchange(space_.packed->values, head_.values), head_.values);
+    if (narrow_ != nullptr) {
+      if (!has_keys) narrow_->pack_keys(head_.keys, space_.narrow);
+      if (!has_values) narrow_->pack_values(head_.values, space_.narrow);
+      return;
+    }
+    if (!has_keys) pack_panels(kernel_, head_.keys, size_.keys, size_.key_size, space_.keys);
+    if (!has_values) pack_panels(kernel_, head_.values, size_.value_size, size_.keys, space_.values);
   }
 
   void start(const Strip& strip) const {
@@ -148,7 +157,7 @@ class Attention::Task {
   Index score_plain_panels(const Strip& strip) const {
     const MaskRows& mask = head_.mask;
     const bool has_mask = mask.data != nullptr;
-    if (reads_in_place_ || head_.selection.data != nullptr ||
+    if (reads_in_place_ || narrow_ != nullptr || head_.selection.data != nullptr ||
         (has_mask && (mask.dtype != DType::f32 || mask.key_stride != 1)))
       return 0;
     const Index* const ends = space_.ends + strip.first_row;
@@ -173,6 +182,10 @@ class Attention::Task {
 
   // The bare products, from the strip's key `first` on.
   void score(const Strip& strip, Index first) const {
+    if (narrow_ != nullptr) {
+      return narrow_->score({head_.queries.row(first_query_ + strip.first_row), head_.queries.stride},
+                            {strip.rows, strip.first_key, strip.keys}, space_.scores, space_.narrow);
+    }
     if (reads_in_place_) {
       for (Index i = 0; i < strip.rows; ++i) {
         softmax_.score_keys(head_.queries.row(first_query_ + strip.first_row + i),
@@ -187,6 +200,11 @@ class Attention::Task {
 
   void add_values(const Strip& strip) const {
     const RowsOf<float> results{space_.results.row(strip.first_row), space_.results.stride};
+    if (narrow_ != nullptr)
+      return narrow_->add_values(space_.scores, {strip.rows, strip.first_key, strip.keys}, results,
+                                 space_.narrow);
+    for (Index i = 0; plan_.rounds_probabilities_ && i < strip.rows; ++i)
+      half_kernels(kernel_.isa).round_in_place(space_.scores.row(i), strip.keys);
     if (reads_in_place_) {
       for (Index i = 0; i < strip.rows; ++i) {
         if (strip.first_key == 0) std::fill_n(results.row(i), results.stride, 0.0F);
@@ -250,6 +268,7 @@ class Attention::Task {
   Workspace space_;
   Index first_query_;
   Index rows_;
+  const NarrowProducts* narrow_;
   bool reads_in_place_;
 };
 
@@ -266,7 +285,7 @@ void write_attention_row(const AttentionHead& head, const AttentionOptions& opti
   }
 }
 
-Attention::Attention(const GemmKernel& kernel, AttentionSize size, int threads)
+Attention::Attention(const GemmKernel& kernel, AttentionSize size, int threads, const Format* narrow)
     : kernel_(&kernel),
       size_(size),
       threads_(threads),
@@ -276,6 +295,10 @@ Attention::Attention(const GemmKernel& kernel, AttentionSize size, int threads)
       blocks_(ceil_div(size.queries, block_rows_)),
       scores_stride_(key_block_ + kLineFloats),  // off a power of two, for the cache's sets
       results_stride_(round_up(size.value_size, kLineFloats)),
+      rounds_probabilities_(narrow != nullptr),
+      narrow_(narrow != nullptr && kernel.lane != Lane::f32
+                  ? std::make_shared<NarrowProducts>(kernel, *narrow, size, strip_rows_)
+                  : nullptr),
       layout_(lay_out()),
       thread_bytes_(layout_.bytes) {}
 
@@ -286,13 +309,15 @@ Attention::Layout Attention::lay_out() const {
     used = start + bytes;
     return start;
   };
-  return {.keys = add(round_up(size_.keys, kernel_->panel_width) * size_.key_size * kFloatBytes),
-          .values = add(round_up(size_.value_size, kernel_->panel_width) * size_.keys * kFloatBytes),
+  const Index keys = narrow_ ? 0 : size_.keys;
+  return {.keys = add(round_up(keys, kernel_->panel_width) * size_.key_size * kFloatBytes),
+          .values = add(round_up(size_.value_size, kernel_->panel_width) * keys * kFloatBytes),
           .scores = add(strip_rows_ * scores_stride_ * kFloatBytes),
           .results = add(block_rows_ * results_stride_ * kFloatBytes),
           .sums = add(block_rows_ * Index{sizeof(RunningSoftmax)}),
           .ends = add(block_rows_ * Index{sizeof(Index)}),
           .mask_row = add(key_block_ * kFloatBytes),
+          .narrow = add(narrow_ ? narrow_->scratch_bytes() : 0),
           .bytes = add(0)};
 }
 
@@ -306,7 +331,8 @@ Attention::Workspace Attention::workspace(std::byte* scratch, int thread) const 
           {floats(layout_.results), results_stride_},
           reinterpret_cast<RunningSoftmax*>(start + layout_.sums),
           reinterpret_cast<Index*>(start + layout_.ends),
-          floats(layout_.mask_row)};
+          floats(layout_.mask_row),
+          start + layout_.narrow};
 }
 
 void Attention::run(FunctionRef<AttentionHead(Index)> head_at, const AttentionOptions& options,

@@ -1,4 +1,4 @@
-// softmax(scale * Q K^T + mask) V in float32, on the GEMM's tiles.
+// softmax(scale * Q K^T + mask) V on the GEMM's tiles, in float32 or as narrow.h has it.
 //
 // A task is one head and one block of queries. It takes the keys a block at a time, and each block against a
 // strip of its queries at a time, so that the strip's scores and probabilities stay in the cache.
@@ -12,6 +12,9 @@
 #include "kernels/gemm/weights.h"
 
 namespace bitwright {
+
+struct Format;
+class NarrowProducts;
 
 struct AttentionSize {
   Index heads;  ///< of the whole batch
@@ -76,7 +79,10 @@ void write_attention_row(const AttentionHead& head, const AttentionOptions& opti
 
 class Attention {
  public:
-  Attention(const GemmKernel& kernel, AttentionSize size, int threads);
+  /// With `narrow`, which must outlive this, the operands are rounded through that format for a 16-bit
+  /// kernel. A float32 kernel takes bf16 operands that are rounded already, and rounds only the
+  /// probabilities.
+  Attention(const GemmKernel& kernel, AttentionSize size, int threads, const Format* narrow = nullptr);
 
   std::size_t scratch_bytes() const { return thread_bytes_ * threads_; }
   void run(FunctionRef<AttentionHead(Index)> head, const AttentionOptions& options, ThreadPool& pool,
@@ -88,7 +94,7 @@ class Attention {
 
   /// Offsets in a thread's scratch memory, in bytes.
   struct Layout {
-    Index keys, values, scores, results, sums, ends, mask_row, bytes;
+    Index keys, values, scores, results, sums, ends, mask_row, narrow, bytes;
   };
 
   Layout lay_out() const;
@@ -103,6 +109,8 @@ class Attention {
   Index blocks_;  // of queries, for each head
   Index scores_stride_;
   Index results_stride_;
+  bool rounds_probabilities_;
+  std::shared_ptr<const NarrowProducts> narrow_;
   Layout layout_;
   std::size_t thread_bytes_;
 };

@@ -25,22 +25,38 @@ void widen(const Code* codes, std::int16_t* wide, Index n) {
   std::copy(codes + i, codes + n, wide + i);
 }
 
+// Of f(code), which is an unsigned byte. One instruction adds eight of those.
+template <class Code, class Function>
+HWY_INLINE std::uint32_t sum_of(const Code* codes, Index n, Code padding, const Function& f) {
+  const hn::ScalableTag<Code> bytes;
+  const hn::ScalableTag<std::uint8_t> unsigned_bytes;
+  const hn::ScalableTag<std::uint64_t> longs;
+  constexpr auto kBytes = static_cast<Index>(hn::MaxLanes(bytes));
+  auto totals = hn::Zero(longs);
+  const auto add = [&](const Code* source) HWY_ATTR {
+    totals = hn::Add(totals, hn::SumsOf8(hn::BitCast(unsigned_bytes, f(hn::LoadU(bytes, source)))));
+  };
+  for (; n >= kBytes; n -= kBytes, codes += kBytes) add(codes);
+  if (n > 0) {
+    Code padded[kBytes];
+    std::fill(std::copy_n(codes, n, padded), padded + kBytes, padding);
+    add(padded);
+  }
+  return static_cast<std::uint32_t>(hn::GetLane(hn::SumOfLanes(longs, totals)));
+}
+
 std::uint32_t sum(const std::uint8_t* codes, Index n) {
-  std::uint32_t total = 0;
-  for (Index i = 0; i < n; ++i) total += codes[i];
-  return total;
+  return sum_of<std::uint8_t>(codes, n, 0, [](auto bytes) HWY_ATTR { return bytes; });
 }
 
 std::int32_t sum_signed(const std::int8_t* codes, Index n) {
-  std::int32_t total = 0;
-  for (Index i = 0; i < n; ++i) total += codes[i];
-  return total;
+  const auto raise = [](auto bytes)
+                         HWY_ATTR { return hn::Xor(bytes, hn::Set(hn::ScalableTag<std::int8_t>(), -128)); };
+  return static_cast<std::int32_t>(sum_of<std::int8_t>(codes, n, -128, raise) - 128 * n);
 }
 
 std::uint32_t sum_magnitudes(const std::int8_t* codes, Index n) {
-  std::uint32_t total = 0;
-  for (Index i = 0; i < n; ++i) total += std::abs(codes[i]);
-  return total;
+  return sum_of<std::int8_t>(codes, n, 0, [](auto bytes) HWY_ATTR { return hn::Abs(bytes); });
 }
 
 void decode_panel(const std::int8_t* codes, const float* scales, const std::int32_t* zero_points,

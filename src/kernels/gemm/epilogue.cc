@@ -34,11 +34,48 @@ struct Target {
   Range bounds = {-kInfinity, kInfinity};
 };
 
+// A block is finished in slabs of this many columns, a multiple of every vector and of the gated runs.
+constexpr Index kSlab = 256;
+
+// The columns' terms for integer sums, padded to whole vectors and with zeros for what is absent, so that the
+// loops over rows have no branches. If all rows have one scaling, that is folded in.
+struct SlabTerms {
+  HWY_INLINE SlabTerms(const Epilogue& epilogue, const SumBlock& block) {
+    if (block.row_terms == nullptr) return;
+    copy(epilogue.bias, block, bias);
+    copy(block.column_terms.scales, block, scales);
+    copy(block.column_terms.sums, block, sums);
+    copy(epilogue.integer_bias, block, offsets);
+    const Scaling first = block.row_terms[0].scaling;
+    is_shared = std::all_of(block.row_terms, block.row_terms + block.rows,
+                            [&](const RowTerms& row) { return row.scaling == first; });
+    for (Index i = 0; is_shared && i < block.columns; i += kLanes) {
+      store(hn::Mul(splat(first.scale), load(scales + i)), scales + i);
+      store(hn::Sub(load(offsets + i), hn::Mul(hn::Set(kInts, first.zero_point), load(sums + i))),
+            offsets + i);
+    }
+  }
+
+  template <class T>
+  HWY_INLINE static void copy(const T* terms, const SumBlock& block, T* target) {
+    for_each_vector(block.columns, [&](Index i, auto count) HWY_ATTR {
+      store(terms != nullptr ? load(terms + block.first_column + i, count) : hn::Zero(hn::ScalableTag<T>()),
+            target + i);
+    });
+  }
+
+  HWY_ALIGN_MAX float bias[kSlab];
+  HWY_ALIGN_MAX float scales[kSlab];
+  HWY_ALIGN_MAX std::int32_t sums[kSlab];
+  HWY_ALIGN_MAX std::int32_t offsets[kSlab];
+  bool is_shared = false;
+};
+
 // The sums and the residual below are made for one row. They hold copies of what they need, since a store
 // through a byte pointer would force the originals to be loaded again.
 
 struct FloatSums {
-  HWY_INLINE FloatSums(const Epilogue& epilogue, const SumBlock& block, Index row)
+  HWY_INLINE FloatSums(const SlabTerms& /*terms*/, const Epilogue& epilogue, const SumBlock& block, Index row)
       : sums(reinterpret_cast<const float*>(block.sums) + row * block.stride),
         bias(from_first_column(epilogue.bias, block)) {}
 
@@ -51,41 +88,45 @@ struct FloatSums {
   const float* bias;
 };
 
+template <bool kShared>
 struct IntegerSums {
-  HWY_INLINE IntegerSums(const Epilogue& epilogue, const SumBlock& block, Index row)
+  HWY_INLINE IntegerSums(const SlabTerms& slab, const Epilogue& /*epilogue*/, const SumBlock& block,
+                         Index row)
       : sums(reinterpret_cast<const std::int32_t*>(block.sums) + row * block.stride),
-        integer_bias(from_first_column(epilogue.integer_bias, block)),
-        bias(from_first_column(epilogue.bias, block)),
-        scales(block.column_terms.scales + block.first_column),
-        column_sums(block.column_terms.sums + block.first_column),
-        zero_points(from_first_column(block.column_terms.zero_points, block)),
+        terms(slab),
         row_scale(splat(block.row_terms[row].scaling.scale)),
-        row_zero_point(hn::Set(kInts, block.row_terms[row].scaling.zero_point)),
-        row_sum(hn::Set(kInts, block.row_terms[row].centred_sum)) {}
+        row_zero_point(hn::Set(kInts, block.row_terms[row].scaling.zero_point)) {}
 
   template <class Count>
   HWY_INLINE Ints centred(Index i, Count count) const {
-    Ints sum = hn::Sub(load(sums + i, count), hn::Mul(row_zero_point, load(column_sums + i, count)));
-    if (integer_bias != nullptr) sum = hn::Add(sum, load(integer_bias + i, count));
-    return zero_points != nullptr ? hn::Sub(sum, hn::Mul(row_sum, load(zero_points + i, count))) : sum;
+    const Ints sum = hn::Add(load(sums + i, count), load(terms.offsets + i));
+    return kShared ? sum : hn::Sub(sum, hn::Mul(row_zero_point, load(terms.sums + i)));
   }
 
   template <class Count>
   HWY_INLINE Floats at(Index i, Count count) const {
-    return hn::MulAdd(to_floats(centred(i, count)), hn::Mul(row_scale, load(scales + i, count)),
-                      bias != nullptr ? load(bias + i, count) : splat(0));
+    const Floats scale = load(terms.scales + i);
+    return hn::MulAdd(to_floats(centred(i, count)), kShared ? scale : hn::Mul(row_scale, scale),
+                      load(terms.bias + i));
   }
 
   const std::int32_t* sums;
-  const std::int32_t* integer_bias;
-  const float* bias;
-  const float* scales;
-  const std::int32_t* column_sums;
-  const std::int32_t* zero_points;
+  const SlabTerms& terms;
   Floats row_scale;
   Ints row_zero_point;
-  Ints row_sum;
 };
+
+// Few weights keep their zero points, so those have a pass of their own.
+void subtract_weight_zero_points(const SumBlock& block) {
+  const std::int32_t* const zero_points = block.column_terms.zero_points + block.first_column;
+  for (Index row = 0; row < block.rows; ++row) {
+    std::int32_t* const sums = reinterpret_cast<std::int32_t*>(block.sums) + row * block.stride;
+    const Ints row_sum = hn::Set(kInts, block.row_terms[row].centred_sum);
+    for_each_vector(block.columns, [&](Index i, auto count) HWY_ATTR {
+      store(hn::Sub(load(sums + i, count), hn::Mul(row_sum, load(zero_points + i, count))), sums + i, count);
+    });
+  }
+}
 
 // Adds a residual of element type T; none if T is void.
 template <class T, bool kRoundsFirst>
@@ -110,14 +151,22 @@ struct Residual {
   const T* values = nullptr;
 };
 
+// One slab on its way out.
+struct Pass {
+  const SlabTerms& terms;
+  const Epilogue& epilogue;
+  const SumBlock& block;
+  Target target;
+};
+
 template <class Sums, class Addend>
-[[gnu::flatten, gnu::noinline]] void finish_as_floats(const Epilogue& epilogue, const SumBlock& block,
-                                                      const Target& target) {
+[[gnu::flatten, gnu::noinline]] void finish_as_floats(const Pass& pass) {
+  const auto& [terms, epilogue, block, target] = pass;
   Addend residual(epilogue);
   const Floats low = splat(target.bounds.low);
   const Floats high = splat(target.bounds.high);
   for (Index row = 0; row < block.rows; ++row) {
-    const Sums sums(epilogue, block, row);
+    const Sums sums(terms, epilogue, block, row);
     residual.move_to(epilogue, block, row);
     float* const results = reinterpret_cast<float*>(target.corner.data) + row * target.corner.stride;
     for_each_vector(block.columns, [&](Index i, auto count) HWY_ATTR {
@@ -127,12 +176,12 @@ template <class Sums, class Addend>
 }
 
 template <class Sums, class Addend>
-[[gnu::flatten, gnu::noinline]] void finish_as_codes(const Epilogue& epilogue, const SumBlock& block,
-                                                     const Target& target) {
+[[gnu::flatten, gnu::noinline]] void finish_as_codes(const Pass& pass) {
+  const auto& [terms, epilogue, block, target] = pass;
   Addend residual(epilogue);
   const Encoder encoder(target.corner.scaling, target.bounds);
   for (Index row = 0; row < block.rows; ++row) {
-    const Sums sums(epilogue, block, row);
+    const Sums sums(terms, epilogue, block, row);
     residual.move_to(epilogue, block, row);
     auto* const codes = reinterpret_cast<std::uint8_t*>(target.corner.data) + row * target.corner.stride;
     store_codes(block.columns, codes, [&](Index i, auto count) HWY_ATTR {
@@ -141,9 +190,11 @@ template <class Sums, class Addend>
   }
 }
 
-[[gnu::flatten]] void finish_as_integers(const Epilogue& epilogue, const SumBlock& block) {
+template <class Sums>
+[[gnu::flatten]] void finish_as_integers(const SlabTerms& terms, const Epilogue& epilogue,
+                                         const SumBlock& block) {
   for (Index row = 0; row < block.rows; ++row) {
-    const IntegerSums sums(epilogue, block, row);
+    const Sums sums(terms, epilogue, block, row);
     std::int32_t* const target = row_of<std::int32_t>(epilogue.output, block, row);
     for_each_vector(block.columns,
                     [&](Index i, auto count) HWY_ATTR { store(sums.centred(i, count), target + i, count); });
@@ -151,40 +202,62 @@ template <class Sums, class Addend>
 }
 
 template <class Sums, class Addend>
-void choose_output(const Epilogue& epilogue, const SumBlock& block, const Target& target) {
-  if (target.corner.dtype == DType::f32) return finish_as_floats<Sums, Addend>(epilogue, block, target);
-  finish_as_codes<Sums, Addend>(epilogue, block, target);
+void choose_output(const Pass& pass) {
+  if (pass.target.corner.dtype == DType::f32) return finish_as_floats<Sums, Addend>(pass);
+  finish_as_codes<Sums, Addend>(pass);
 }
 
 template <class Sums>
-void choose_residual(const Epilogue& epilogue, const SumBlock& block, const Target& target) {
-  if (epilogue.residual.data == nullptr)
-    return choose_output<Sums, Residual<void, false>>(epilogue, block, target);
-  if (epilogue.residual.dtype == DType::f32)
-    return choose_output<Sums, Residual<float, false>>(epilogue, block, target);
-  if (epilogue.rounding) return choose_output<Sums, Residual<std::uint8_t, true>>(epilogue, block, target);
-  choose_output<Sums, Residual<std::uint8_t, false>>(epilogue, block, target);
+void choose_residual(const Pass& pass) {
+  const Epilogue& epilogue = pass.epilogue;
+  if (epilogue.residual.data == nullptr) return choose_output<Sums, Residual<void, false>>(pass);
+  if (epilogue.residual.dtype == DType::f32) return choose_output<Sums, Residual<float, false>>(pass);
+  if (epilogue.rounding) return choose_output<Sums, Residual<std::uint8_t, true>>(pass);
+  choose_output<Sums, Residual<std::uint8_t, false>>(pass);
 }
 
 // Everything, with the target's clamp as the activation.
-void finish_clamped(const Epilogue& epilogue, const SumBlock& block, const Target& target) {
-  if (block.row_terms == nullptr) return choose_residual<FloatSums>(epilogue, block, target);
-  choose_residual<IntegerSums>(epilogue, block, target);
+void finish_clamped(const Pass& pass) {
+  if (pass.block.row_terms == nullptr) return choose_residual<FloatSums>(pass);
+  if (pass.terms.is_shared) return choose_residual<IntegerSums<true>>(pass);
+  choose_residual<IntegerSums<false>>(pass);
 }
 
-// The values take the place of the sums meanwhile.
-void finish_in_two_passes(const Epilogue& epilogue, const SumBlock& block) {
+Target output_target(const Epilogue& epilogue, const SumBlock& block) {
+  Target target{epilogue.output};
+  target.corner.data +=
+      byte_size(target.corner.dtype, block.first_row * target.corner.stride + block.first_column);
+  return target;
+}
+
+SumBlock some_rows(SumBlock block, Index first, Index most) {
+  block.sums += first * block.stride * Index{sizeof(float)};
+  block.first_row += first;
+  block.rows = std::min(most, block.rows - first);
+  if (block.row_terms != nullptr) block.row_terms += first;
+  return block;
+}
+
+// A few rows at a time are made one dense run, which stays in the first-level cache for its activation.
+void finish_in_two_passes(const SlabTerms& terms, const Epilogue& epilogue, const SumBlock& block) {
+  constexpr Index kRun = 4 * kSlab;
+  HWY_ALIGN_MAX float run[kRun];
   const VectorKernels& vector = vector_kernels(kIsa);
-  finish_clamped(epilogue, block, {{block.sums, block.stride}});
-  for (Index row = 0; row < block.rows; ++row) {
-    float* const run = reinterpret_cast<float*>(block.sums) + row * block.stride;
-    if (epilogue.output.dtype == DType::f32) {
-      vector.activate(epilogue.activation, run, row_of<float>(epilogue.output, block, row), block.columns);
-    } else {
-      vector.activate(epilogue.activation, run, run, block.columns);
-      vector.quantize(run, epilogue.output.scaling, row_of<std::uint8_t>(epilogue.output, block, row),
-                      block.columns);
+  const Index columns = block.columns;
+  for (Index first = 0; first < block.rows; first += kRun / columns) {
+    const SumBlock rows = some_rows(block, first, kRun / columns);
+    finish_clamped({terms, epilogue, rows, {{reinterpret_cast<std::byte*>(run), columns}}});
+    if (epilogue.output.dtype == DType::f32 && columns >= 4 * kLanes) {
+      for (Index row = 0; row < rows.rows; ++row)
+        vector.activate(epilogue.activation, run + row * columns, row_of<float>(epilogue.output, rows, row),
+                        columns);
+      continue;
     }
+    vector.activate(epilogue.activation, run, run, rows.rows * columns);
+    finish_clamped({terms,
+                    {},
+                    {reinterpret_cast<std::byte*>(run), columns, 0, rows.rows, 0, columns},
+                    output_target(epilogue, rows)});
   }
 }
 
@@ -201,9 +274,8 @@ void gate_columns(const Activation& gating, float* row, Index columns) {
 void finish(const Epilogue& epilogue, const SumBlock& block);
 
 // The stages up to the factor turn the sums into floats in their place, and the rest take those for sums.
-void finish_with_products(const Epilogue& epilogue, const SumBlock& block) {
-  finish_clamped({.integer_bias = epilogue.integer_bias, .bias = epilogue.bias}, block,
-                 {{block.sums, block.stride}});
+void finish_with_products(const SlabTerms& terms, const Epilogue& epilogue, const SumBlock& block) {
+  finish_clamped({terms, {.bias = epilogue.bias}, block, {{block.sums, block.stride}}});
   const Index share = epilogue.gating ? 2 : 1;
   const SumBlock values{
       block.sums,           block.stride, block.first_row, block.rows, block.first_column / share,
@@ -223,17 +295,32 @@ void finish_with_products(const Epilogue& epilogue, const SumBlock& block) {
          values);
 }
 
-void finish(const Epilogue& epilogue, const SumBlock& block) {
+void finish_slab(const Epilogue& epilogue, const SumBlock& block) {
+  if (block.row_terms != nullptr && block.column_terms.zero_points != nullptr)
+    subtract_weight_zero_points(block);
+  const SlabTerms terms(epilogue, block);
+  if (epilogue.gating || epilogue.factor.data != nullptr) return finish_with_products(terms, epilogue, block);
+  if (epilogue.output.dtype == DType::i32) {
+    return terms.is_shared ? finish_as_integers<IntegerSums<true>>(terms, epilogue, block)
+                           : finish_as_integers<IntegerSums<false>>(terms, epilogue, block);
+  }
   const Activation& activation = epilogue.activation;
-  if (epilogue.gating || epilogue.factor.data != nullptr) return finish_with_products(epilogue, block);
-  if (epilogue.output.dtype == DType::i32) return finish_as_integers(epilogue, block);
   const bool clamps = activation.kind == Activation::Kind::clamp;
-  if (!clamps && activation.kind != Activation::Kind::identity) return finish_in_two_passes(epilogue, block);
-  Target target{epilogue.output};
-  target.corner.data +=
-      byte_size(target.corner.dtype, block.first_row * target.corner.stride + block.first_column);
+  if (!clamps && activation.kind != Activation::Kind::identity)
+    return finish_in_two_passes(terms, epilogue, block);
+  Target target = output_target(epilogue, block);
   if (clamps) target.bounds = {activation.alpha, activation.beta};
-  finish_clamped(epilogue, block, target);
+  finish_clamped({terms, epilogue, block, target});
+}
+
+void finish(const Epilogue& epilogue, const SumBlock& block) {
+  for (Index first = 0; first < block.columns && block.rows > 0; first += kSlab) {
+    SumBlock slab = block;
+    slab.sums += first * Index{sizeof(float)};
+    slab.first_column += first;
+    slab.columns = std::min(kSlab, block.columns - first);
+    finish_slab(epilogue, slab);
+  }
 }
 
 constexpr Finish kFinish = finish;

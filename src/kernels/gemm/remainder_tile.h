@@ -31,7 +31,7 @@ class Remainders {
   using Vector = typename Bytes::Vector;
 
   static constexpr RemainderKernel kernel(const RemainderKernel* narrower = nullptr) {
-    return {kBytes, find_unsafe_quads, transpose_rows, multiply, narrower};
+    return {kBytes, trim, transpose_rows, multiply, narrower};
   }
 
   /// The product of trimmed weights, for `Tiles`: five instructions for two steps.
@@ -78,23 +78,77 @@ class Remainders {
     return part;
   }
 
-  // Each quad's sum lands in the first or the second word of its eight bytes.
-  static Words quad_sums(Signed values) {
-    const Vector pairs = Bytes::multiply_bytes(0x01010101U - Vector{}, reinterpret_cast<Vector>(values));
-    return reinterpret_cast<Words>(pairs) + reinterpret_cast<Words>(reinterpret_cast<Longs>(pairs) >> 32);
+  static void store(Vector vector, void* target, Index count = kBytes) {
+    if (count >= kBytes) {
+      __builtin_memcpy(target, &vector, kBytes);
+      return;
+    }
+    const Vector part = vector;
+    __builtin_memcpy(target, &part, count);
   }
 
-  static Index find_unsafe_quads(const std::int8_t* weights, Index depth, std::uint16_t* offsets) {
-    Index count = 0;
-    for (Index first = 0; first < depth; first += kBytes) {
-      const auto values = reinterpret_cast<Signed>(load(weights + first, depth - first));
-      const Words positive_room = kLargestSafeWeights - quad_sums(values > 0 ? values : Signed{});
-      const Words negative_room = kLargestSafeWeights + quad_sums(values < 0 ? values : Signed{});
-      std::uint64_t unsafe = Bytes::sign_bits(reinterpret_cast<Vector>(positive_room | negative_room));
-      for (unsafe = unsafe >> 1 & 0x0505050505050505; unsafe != 0; unsafe &= unsafe - 1)
-        offsets[count++] = static_cast<std::uint16_t>(first + __builtin_ctzll(unsafe));
+  static Words greater(Words a, Words b) { return a > b ? a : b; }
+  // A quad's weights lie in words 0 and 2, or 1 and 3, of its eight bytes. This swaps each pair.
+  static Words partners(Words words) {
+    const auto longs = reinterpret_cast<Longs>(words);
+    return reinterpret_cast<Words>(longs >> 32 | longs << 32);
+  }
+
+  // Takes each quad's excess, as far as it can, from its largest magnitude, so that one remainder is nearly
+  // always enough. `low` and `high` hold a word's two. Returns whether some quad is still unsafe.
+  static bool take_excess(Words& low, Words& high) {
+    const auto places = reinterpret_cast<Words>(std::uint64_t{0x0002000200000000} - Longs{});
+    const Words low_key = low * 4 + places;  // no two of a quad are equal
+    const Words high_key = high * 4 + places + 1;
+    const Words largest_key = greater(greater(low_key, high_key), partners(greater(low_key, high_key)));
+    const Words excess = greater(low + high + partners(low + high) - kLargestSafeWeights, Words{});
+    const Words left_over = (largest_key >> 2) - excess;
+    low = low_key == largest_key ? greater(left_over, Words{}) : low;
+    high = high_key == largest_key ? greater(left_over, Words{}) : high;
+    return (Bytes::sign_bits(reinterpret_cast<Vector>(left_over)) & 0xaaaaaaaaaaaaaaaa) != 0;
+  }
+
+  // The magnitude that each weight of one sign loses, as an unsigned byte.
+  static Signed find_excess(Words weights, std::int16_t sign) {
+    using Unsigned = Lanes<std::uint16_t, kBytes / 2>;
+    const auto low_bytes = reinterpret_cast<Words>(reinterpret_cast<Unsigned>(weights) << 8) >> 8;
+    const Words old_low = greater(low_bytes * sign, Words{});
+    const Words old_high = greater((weights >> 8) * sign, Words{});
+    Words low = old_low;
+    Words high = old_high;
+    while (take_excess(low, high)) {
     }
-    return count;
+    return reinterpret_cast<Signed>(reinterpret_cast<Unsigned>(old_low - low) |
+                                    reinterpret_cast<Unsigned>(old_high - high) << 8);
+  }
+
+  // Lists the bytes that are not zero. A few are written whether or not there are so many, which spares a
+  // branch that could not be predicted.
+  static Excess* list_excess(Signed magnitudes, Index first, Excess* next) {
+    constexpr std::uint64_t kLast = std::uint64_t{1} << (kBytes - 1);
+    std::uint64_t places = Bytes::sign_bits(reinterpret_cast<Vector>(magnitudes != 0));
+    Excess* const end = next + __builtin_popcountll(places);
+    do {
+#pragma GCC unroll 3
+      for (int i = 0; i < 3; ++i, places &= places - 1) {
+        const int place = __builtin_ctzll(places | kLast);
+        *next++ = {static_cast<std::uint16_t>(first + place), static_cast<std::uint8_t>(magnitudes[place])};
+      }
+    } while (places != 0);
+    return end;
+  }
+
+  static Index trim(std::int8_t* weights, Index depth, int sign, Excess* excess) {
+    using Codes = Lanes<std::uint8_t, kBytes>;
+    Excess* next = excess;
+    for (Index first = 0; first < depth; first += kBytes) {
+      auto codes = reinterpret_cast<Codes>(load(weights + first, depth - first));
+      const Signed lost = find_excess(reinterpret_cast<Words>(codes), static_cast<std::int16_t>(sign));
+      codes = sign > 0 ? codes - reinterpret_cast<Codes>(lost) : codes + reinterpret_cast<Codes>(lost);
+      store(reinterpret_cast<Vector>(codes), weights + first, depth - first);
+      next = list_excess(lost, first, next);
+    }
+    return next - excess;
   }
 
   // The row whose codes lie at a byte of a part, such that `multiply` leaves the rows in their own order.
@@ -140,10 +194,7 @@ class Remainders {
     }
   }
 
-  static void add_to(std::byte* place, Vector values) {
-    values += load(place);
-    __builtin_memcpy(place, &values, kBytes);
-  }
+  static void add_to(std::byte* place, Vector values) { store(load(place) + values, place); }
 
   static void multiply(const RemainderProduct& job) {
     constexpr Index kBundlesAhead = 64;

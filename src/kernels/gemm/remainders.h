@@ -35,10 +35,17 @@ struct RemainderProduct {
   std::span<const std::byte> upcoming;  ///< fetched into the cache meanwhile
 };
 
+/// What one weight loses.
+struct Excess {
+  std::uint16_t depth;
+  std::uint16_t magnitude;
+};
+
 struct RemainderKernel {
   Index group;  ///< of rows: the bytes in a vector
-  /// Writes the offset of each quad that must be trimmed, and returns how many there are.
-  Index (*find_unsafe_quads)(const std::int8_t* weights, Index depth, std::uint16_t* offsets);
+  /// Trims the weights of one sign, 1 or -1, and returns how many that was. `excess` has room for the depth
+  /// and a group more.
+  Index (*trim)(std::int8_t* weights, Index depth, int sign, Excess* excess);
   /// From up to a group of rows to [depth, rounded up to a group][row], with the rows in the kernel's order.
   void (*transpose_rows)(const std::byte* left, Index stride, Index rows, Index depth, std::byte* transposed);
   void (*multiply)(const RemainderProduct&);
@@ -59,17 +66,9 @@ class Trimmer {
   void trim(std::span<std::int8_t> weights, Index column, std::vector<RemainderBundle>& bundles);
 
  private:
-  struct Excess {
-    std::uint16_t depth;
-    std::int16_t amount;  // positive
-  };
-
-  void trim_quad(std::span<std::int8_t> weights, Index offset);
-  void bundle(Index column, std::vector<RemainderBundle>& bundles);
-
   const RemainderKernel& kernel_;
-  std::vector<std::uint16_t> offsets_;
-  std::array<std::vector<Excess>, 2> excess_;  // of positive weights, and of negative ones
+  std::vector<Excess> positive_;
+  std::vector<Excess> negative_;
 };
 
 }  // namespace bitwright

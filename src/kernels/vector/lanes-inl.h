@@ -72,13 +72,23 @@ HWY_INLINE void store(V values, T* target, Index count) {
   std::memcpy(target, padded, count * sizeof(T));
 }
 
-// Masked moves spare the ends of runs of floats a trip through the stack.
+// Masked moves spare the ends of runs a trip through the stack.
 #if HWY_TARGET == HWY_AVX3
 HWY_INLINE Floats load(const float* source, Index count) {
   return Floats{_mm512_maskz_loadu_ps(hn::FirstN(kFloats, count).raw, source)};
 }
 HWY_INLINE void store(Floats values, float* target, Index count) {
   _mm512_mask_storeu_ps(target, hn::FirstN(kFloats, count).raw, values.raw);
+}
+HWY_INLINE Ints load(const std::int32_t* source, Index count) {
+  return Ints{_mm512_maskz_loadu_epi32(hn::FirstN(kInts, count).raw, source)};
+}
+HWY_INLINE Ints load(const std::uint8_t* source, Index count) {
+  return Ints{_mm512_maskz_cvtepu8_epi32(0xffff, _mm_maskz_loadu_epi8(hn::FirstN(kInts, count).raw, source))};
+}
+HWY_INLINE void store(Ints values, std::uint8_t* target, Index count) {
+  _mm512_mask_cvtusepi32_storeu_epi8(target, hn::FirstN(kInts, count).raw,
+                                     hn::Max(values, hn::Zero(kInts)).raw);
 }
 #elif HWY_TARGET == HWY_AVX2
 HWY_INLINE Floats load(const float* source, Index count) {
@@ -188,6 +198,12 @@ HWY_INLINE Ints round_mantissa(Ints bits, int mantissa_bits) {
 }
 
 HWY_INLINE Ints round_to_bf16(Ints bits) { return round_mantissa(bits, 7); }
+
+/// NaN stays NaN.
+HWY_INLINE Floats nearest_bf16(Floats x) {
+  return hn::IfThenElse(hn::Eq(x, x), hn::BitCast(kFloats, round_to_bf16(hn::BitCast(kInts, x))),
+                        splat(std::numeric_limits<float>::quiet_NaN()));
+}
 
 /// Adding this to a float below 2^22 rounds it to even, and leaves the integer in the low bits of the sum.
 inline constexpr float kRoundingShift = 0x1.8p23F;

@@ -110,12 +110,6 @@ HWY_INLINE Floats greatest_of(const float* x, Index n) {
   store_codes(n, codes, [&](Index i, auto count) HWY_ATTR { return encoder.encode(load(x + i, count)); });
 }
 
-// NaN stays NaN.
-HWY_INLINE Floats nearest_bf16(Floats x) {
-  return hn::IfThenElse(hn::Eq(x, x), hn::BitCast(kFloats, round_to_bf16(hn::BitCast(kInts, x))),
-                        splat(std::numeric_limits<float>::quiet_NaN()));
-}
-
 [[gnu::flatten]] void split(const float* x, float* y, Index stride, Index n) {
   for_each_vector(n, [&](Index i, auto count) HWY_ATTR {
     const Floats value = load(x + i, count);

@@ -192,6 +192,7 @@ void lower_layer_call(Editor& editor, const Node& call) {
   spec.bias = stored_input(editor, call, kCallBias);
   if (spec.bias && spec.bias->type() != TensorType{DType::f32, {weights.shape()[0]}})
     fail("its bias must be float32[{}], found {}", weights.shape()[0], to_string(spec.bias->type()));
+  if (settings.arithmetic.narrow) fail("only attention can be narrow");
   if (settings.arithmetic.split &&
       !(is_linear && weights.format().is_f32() && settings.activations.is_f32())) {
     fail("only a linear layer with float32 weights and activations can be split");
@@ -221,6 +222,7 @@ CallSettings::CallSettings(Attributes& attributes)
   if (arithmetic.device == Arithmetic::Device::cadence) fail("Cadence's layers are not written as calls");
   if (!outputs.is_f32() && !arithmetic.is_tenstorrent())
     fail(R"(attribute "outputs" needs a Tenstorrent arithmetic)");
+  check_narrow_format(arithmetic, activations);
 }
 
 bool CallSettings::has_byte_activations() const {

@@ -51,7 +51,7 @@ std::string spell_attention_weights(Attributes& attributes, const std::vector<st
                                     const std::string& zero, AddOperator add);
 
 /// Turns each call of Attention back into the operators that `fuse_attention` takes, after calls of Round.
-/// Its Softmax carries a device's "arithmetic" and "outputs".
+/// Its Softmax carries a device's "arithmetic" and "outputs", or the format that is "narrow".
 void expand_attention_calls(Graph& graph);
 
 /// Every other call. Files are untrusted: this throws for one whose operands or attributes do not fit.

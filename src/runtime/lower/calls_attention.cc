@@ -1,3 +1,4 @@
+#include "ops/attention.h"
 #include "runtime/lower/calls.h"
 
 namespace bitwright {
@@ -28,9 +29,11 @@ void expand_attention_call(Editor& editor, const Node& call) {
   Attributes attributes(call);
   const CallSettings settings(attributes);
   if (settings.arithmetic.split) fail("only a linear layer can be split");
+  const bool step_rounds = settings.arithmetic.narrow && rounds_its_operands(settings.activations);
   std::vector<std::string> inputs = call.inputs;
   for (const AttentionCallInput i : {kCallQueries, kCallKeys, kCallAttended}) {
     if (!call.has_input(i)) fail("it needs Q, K and V");
+    if (step_rounds) continue;
     inputs[i] = round_attention_operand(editor, inputs[i], settings.activations, i == kCallKeys ? -2 : -1);
   }
   const auto add = [&](const std::string& op, const std::vector<std::string>& operands) {
@@ -40,6 +43,8 @@ void expand_attention_call(Editor& editor, const Node& call) {
       node.attributes = {{"arithmetic", spell_options(options_of(settings.arithmetic))},
                          {"outputs", to_string(settings.outputs)}};
     }
+    if (op == "Softmax" && settings.arithmetic.narrow)
+      node.attributes = {{"narrow", to_string(settings.activations)}};
     return editor.add(std::move(node)).outputs[0];
   };
   const std::string zero = editor.add_constant("zero", Constant::scalar(0.0F));

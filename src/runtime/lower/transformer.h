@@ -14,6 +14,9 @@ void fuse_rotations(Editor& editor, const KnownTypes& types);
 /// attention as a layer and Slices that never run. The layers must have no stage after their biases.
 void merge_layers(Editor& editor, const KnownTypes& types);
 
+/// A normalization writes the codes of the linear layers that would quantize each of its tokens.
+void emit_normalized_codes(Editor& editor, const KnownTypes& types);
+
 /// Whether the value's only use is as the queries, keys or values of an attention step, through views.
 bool is_attention_operand(const Editor& editor, const std::string& value);
 
