@@ -1,5 +1,6 @@
 #include "ops/code_table.h"
 
+#include "kernels/conv/codes.h"
 #include "ops/operands.h"
 
 namespace bitwright {
@@ -7,11 +8,8 @@ namespace {
 
 void look_up_codes(const Call& call) {
   call.pool.run_ranges(call.inputs[0]->size(), 2 * kGrain, [&](Index begin, Index end) {
-    const auto* const codes = call.in<std::uint8_t>(0);
-    const auto* const table = call.in<std::uint8_t>(1);
-    auto* const results = call.out<std::uint8_t>();
-#pragma GCC unroll 8
-    for (Index i = begin; i < end; ++i) results[i] = table[codes[i]];
+    code_kernels().look_up(call.in<std::uint8_t>(0) + begin, call.in<std::uint8_t>(1),
+                           call.out<std::uint8_t>() + begin, end - begin);
   });
 }
 

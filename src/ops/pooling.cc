@@ -1,10 +1,12 @@
 // Pools work on channels-last images. A channels-first tensor is a batch of images with one channel each.
+// The plain loops here serve what kernels/conv/pools.h does not.
 #include "ops/pooling.h"
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
 
+#include "kernels/conv/pools.h"
 #include "ops/operands.h"
 #include "ops/registry.h"
 #include "ops/window.h"
@@ -16,17 +18,11 @@ enum class Pooling : std::uint8_t { max, average, norm };
 enum class Extent : std::uint8_t { window, whole_image };
 enum class Channels : std::uint8_t { first, last };
 
-struct Images {
-  Window window;
-  Index count;
-  Index channels;
-};
-
 template <class T>
 constexpr T kLowest =
     std::is_floating_point_v<T> ? -std::numeric_limits<T>::infinity() : std::numeric_limits<T>::lowest();
 
-void for_each_pixel(const Images& images, ThreadPool& pool,
+void for_each_pixel(const PooledImages& images, ThreadPool& pool,
                     FunctionRef<void(Index, const WindowCursor&)> visit) {
   const Index grain = grain_for(images.channels * images.window.taps());
   pool.run_ranges(images.count * images.window.output_pixels(), grain, [&](Index begin, Index end) {
@@ -36,7 +32,7 @@ void for_each_pixel(const Images& images, ThreadPool& pool,
 }
 
 template <class T>
-void max_pool(const Images& images, const Call& call) {
+void plain_max_pool(const PooledImages& images, const Call& call) {
   for_each_pixel(images, call.pool, [&](Index pixel, const WindowCursor& cursor) {
     const Index channels = images.channels;
     T* const y = call.out<T>() + pixel * channels;
@@ -51,7 +47,7 @@ void max_pool(const Images& images, const Call& call) {
 
 // The position of each maximum in the whole input, with the spatial axes reversed if `column_major`.
 template <class T>
-void find_maxima(const Images& images, bool column_major, const Call& call) {
+void find_maxima(const PooledImages& images, bool column_major, const Call& call) {
   const Index depth = images.window.axes[0].input;
   const Index height = images.window.axes[1].input;
   const Index width = images.window.axes[2].input;
@@ -68,17 +64,6 @@ void find_maxima(const Images& images, bool column_major, const Call& call) {
   });
 }
 
-// The taps that lie on the input or its padding. Rounding the output's size up can leave some beyond both.
-Index taps_with_padding(const Window& window, const WindowCursor& cursor) {
-  Index taps = 1;
-  for (int i = 0; i < 3; ++i) {
-    const WindowAxis& axis = window.axes[i];
-    taps *= std::min(axis.taps,
-                     ceil_div(axis.input + axis.pad_end - axis.position(cursor.at(i), 0), axis.dilation));
-  }
-  return taps;
-}
-
 class Pool final : public Op {
  public:
   Pool(Attributes& attributes, Pooling pooling, Extent extent, Channels channels)
@@ -88,6 +73,10 @@ class Pool final : public Op {
         wants_indices_(attributes.node().has_output(1)) {
     if (pooling == Pooling::norm) power_ = static_cast<double>(attributes.get<Index>("p", 2));
     if (power_ < 1) fail("p must be at least 1, found {}", power_);
+    if (pooling == Pooling::average && extent == Extent::whole_image && channels == Channels::last) {
+      if (const auto scaling = attributes.find<Payload>("scaling"))
+        scaling_ = std::any_cast<Scaling>(scaling->value);
+    }
     if (extent == Extent::whole_image) return;
     window_ = WindowAttributes(attributes);
     window_.kernel_shape = attributes.require<Shape>("kernel_shape");
@@ -107,7 +96,8 @@ class Pool final : public Op {
     const Index first_axis = channels_ == Channels::last ? 1 : 2;
     const Index axes = in.rank(0) - 2;
     const Shape sizes = sub_shape(shape, first_axis, first_axis + axes);
-    Images images{{}, element_count(shape, 0, first_axis), channels_ == Channels::last ? shape.back() : 1};
+    PooledImages images{
+        {}, element_count(shape, 0, first_axis), channels_ == Channels::last ? shape.back() : 1, in.dtype(0)};
     if (extent_ == Extent::window) {
       images.window = window_.resolve(sizes, window_.kernel_shape);
       std::ranges::copy(window_sizes(images.window, axes, &WindowAxis::output), shape.begin() + first_axis);
@@ -115,8 +105,12 @@ class Pool final : public Op {
       images.window.axes[2] = {.input = element_count(sizes), .taps = element_count(sizes)};
       std::fill_n(shape.begin() + first_axis, axes, 1);
     }
-    if (pooling_ == Pooling::max) return prepare_max(images, {in.dtype(0), shape});
-    in.require_dtype(0, DType::f32);
+    if (pooling_ == Pooling::max) return prepare_max(images, shape, in.threads());
+    in.require_dtype(0, scaling_ ? DType::u8 : DType::f32);
+    if (pooling_ == Pooling::average && (scaling_ || images.fills_vectors())) {
+      if (extent_ == Extent::whole_image) return prepare_means(images, shape);
+      if (images.window.taps() <= kMostAveragedTaps) return prepare_average(images, shape, in.threads());
+    }
     return {{{DType::f32, shape}}, [this, images](const Call& call) {
               for_each_pixel(images, call.pool, [&](Index pixel, const WindowCursor& cursor) {
                 for (Index first = 0; first < images.channels; first += kChannelsAtOnce)
@@ -128,19 +122,41 @@ class Pool final : public Op {
  private:
   static constexpr Index kChannelsAtOnce = 256;
 
-  Prepared prepare_max(const Images& images, const TensorType& type) const {
+  Prepared prepare_means(const PooledImages& images, const Shape& shape) const {
+    const auto run = [this, images](const Call& call) {
+      image_means(images, scaling_.value_or(Scaling{}), call.in(0), call.out<float>(), call.pool,
+                  call.scratch);
+    };
+    return {{{DType::f32, shape}}, run, image_means_scratch_bytes(images)};
+  }
+
+  Prepared prepare_average(const PooledImages& images, const Shape& shape, int threads) const {
+    const auto run = [this, images](const Call& call) {
+      average_pool(images, counts_padding_, call.in<float>(0), call.out<float>(), call.pool, call.scratch);
+    };
+    return {{{DType::f32, shape}}, run, pool_scratch_bytes(images.window, threads)};
+  }
+
+  Prepared prepare_max(const PooledImages& images, const Shape& shape, int threads) const {
+    const TensorType type{images.dtype, shape};
     std::vector<TensorType> outputs = {type};
     if (wants_indices_) outputs.push_back({DType::i64, type.shape});
+    if (!wants_indices_ && (type.dtype == DType::f32 || type.dtype == DType::u8) && images.fills_vectors()) {
+      const auto run = [images](const Call& call) {
+        max_pool(images, call.in(0), call.out(), call.pool, call.scratch);
+      };
+      return {outputs, run, pool_scratch_bytes(images.window, threads)};
+    }
     return dispatch(TypeList<float, double, std::uint8_t, std::int8_t>{}, type.dtype, [&]<class T>(T) {
       return Prepared{outputs, [this, images](const Call& call) {
-                        max_pool<T>(images, call);
+                        plain_max_pool<T>(images, call);
                         if (wants_indices_) find_maxima<T>(images, column_major_, call);
                       }};
     });
   }
 
   // In double precision, since a whole image has many terms.
-  void sum(const Images& images, Index pixel, const WindowCursor& cursor, Index first,
+  void sum(const PooledImages& images, Index pixel, const WindowCursor& cursor, Index first,
            const Call& call) const {
     const Index channels = std::min(kChannelsAtOnce, images.channels - first);
     std::array<double, kChannelsAtOnce> sums;
@@ -169,6 +185,7 @@ class Pool final : public Op {
   Extent extent_;
   Channels channels_;
   bool wants_indices_;
+  std::optional<Scaling> scaling_;  // of an input of codes
   WindowAttributes window_;
   double power_ = 1;
   bool column_major_ = false;

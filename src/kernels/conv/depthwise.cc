@@ -1,5 +1,11 @@
 #include "kernels/conv/depthwise.h"
 
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "base/memory.h"
+#include "kernels/conv/centred.h"
 #include "kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -12,50 +18,398 @@ HWY_BEFORE_NAMESPACE();
 namespace bitwright::HWY_NAMESPACE {
 namespace {
 
-HWY_INLINE Floats multiply_add(Floats x, Floats weight, Floats sum) { return hn::MulAdd(x, weight, sum); }
-HWY_INLINE Ints multiply_add(Ints x, Ints weight, Ints sum) { return hn::Add(hn::Mul(x, weight), sum); }
+// Sums that are held in registers at once. With a weight they fit in the 16 of AVX2.
+constexpr int kMostPixels = 14;
+// 256 products of a code and a centred weight stay below 2^24, where floats hold every integer.
+constexpr Index kExactTaps = 256;
 
-// `kVectors` vectors of one pixel's channels, from `channel` on.
-template <class Input, class Sum, int kVectors, class Count>
-HWY_INLINE void sum_taps(const DepthwiseJob& job, Index pixel, Index channel, Count count) {
-  const hn::ScalableTag<Sum> tag;
-  hn::Vec<hn::ScalableTag<Sum>> sums[kVectors];
+// Highway's conversion spends three more instructions on values out of range, of which there are none here.
+HWY_INLINE Ints to_whole_numbers(Floats values) {
+#if HWY_TARGET == HWY_AVX3
+  return Ints{_mm512_maskz_cvtps_epi32(0xffff, values.raw)};
+#elif HWY_TARGET == HWY_AVX2
+  return Ints{_mm256_cvtps_epi32(values.raw)};
+#else
+  return hn::ConvertTo(kInts, values);
+#endif
+}
+
+template <class Input, class Count>
+HWY_INLINE void fill_with(const TileFill job, Count count) {
+  const auto pixel = [&](Index i) HWY_ATTR {
+    const auto values = load(reinterpret_cast<const Input*>(job.pixels[i]) + job.first_channel, count);
+    if constexpr (std::is_same_v<Input, float>) {
+      return values;
+    } else {
+      return to_floats(values);
+    }
+  };
 #pragma GCC unroll 4
-  for (auto& sum : sums) sum = hn::Zero(tag);
-  const Sum* weights = reinterpret_cast<const Sum*>(job.weights) + channel;
-  for (Index tap = 0; tap < job.taps; ++tap, weights += job.channels) {
-    const Input* const x = reinterpret_cast<const Input*>(job.inputs[pixel * job.taps + tap]) + channel;
+  for (Index i = 0; i < job.count; ++i) store(pixel(i), job.tile + i * kLanes);
+  if (job.sources == nullptr) return;
+  // The first plane holds the channels as they came, so it is made last.
+  for (Index plane = job.planes - 1; plane >= 0; --plane) {
+    const auto order = hn::SetTableIndices(kFloats, job.sources + plane * kLanes);
+    float* const target = job.tile + plane * job.count * kLanes;
 #pragma GCC unroll 4
-    for (Index v = 0; v < kVectors; ++v) {
-      sums[v] = multiply_add(load(x + v * kLanes, count), load(weights + v * kLanes, count), sums[v]);
+    for (Index i = 0; i < job.count * kLanes; i += kLanes)
+      store(hn::TableLookupLanes(load(job.tile + i), order), target + i);
+  }
+}
+
+template <class Input>
+[[gnu::flatten]] void fill_tile(const TileFill& job) {
+  if (job.channels >= kLanes) return fill_with<Input>(job, Whole());
+  fill_with<Input>(job, job.channels);
+}
+
+// Taps [first, end) of kPixels pixels of one line. `put(i, sums)` takes the results.
+template <int kPixels, class Put>
+HWY_INLINE void sum_taps(const TileSums& job, const float* tile, Index first, Index end, const Put& put) {
+  Floats sums[kPixels];
+#pragma GCC unroll 14
+  for (Floats& sum : sums) sum = splat(0);
+  for (Index tap = first; tap < end; ++tap) {
+    const Floats weight = load(job.weights + tap * kLanes);
+    const float* const inputs = tile + job.offsets[tap];
+#pragma GCC unroll 14
+    for (int i = 0; i < kPixels; ++i) sums[i] = hn::MulAdd(load(inputs + i * kLanes), weight, sums[i]);
+  }
+#pragma GCC unroll 14
+  for (int i = 0; i < kPixels; ++i) put(i, sums[i]);
+}
+
+// kPixels pixels from `x` on, in every line.
+template <class Sum, int kPixels>
+[[gnu::flatten, gnu::noinline]] void sum_strip(const TileSums job, Index x) {
+  for (Index line = 0; line < job.lines; ++line) {
+    const float* const tile = job.tile + line * job.line_stride + x * kLanes;
+    Sum* const start = reinterpret_cast<Sum*>(job.sums) + (line * job.width + x) * job.pixel_stride;
+    const auto place = [&](int i) { return start + i * job.pixel_stride; };
+    if constexpr (std::is_same_v<Sum, float>) {
+      sum_taps<kPixels>(job, tile, 0, job.taps, [&](int i, Floats sums) HWY_ATTR { store(sums, place(i)); });
+    } else {
+      sum_taps<kPixels>(job, tile, 0, std::min(job.taps, kExactTaps),
+                        [&](int i, Floats sums) HWY_ATTR { store(to_whole_numbers(sums), place(i)); });
+      for (Index tap = kExactTaps; tap < job.taps; tap += kExactTaps) {
+        sum_taps<kPixels>(job, tile, tap, std::min(job.taps, tap + kExactTaps),
+                          [&](int i, Floats sums)
+                              HWY_ATTR { store(hn::Add(to_whole_numbers(sums), load(place(i))), place(i)); });
+      }
     }
   }
-  Sum* const target = reinterpret_cast<Sum*>(job.sums) + pixel * job.channels + channel;
-#pragma GCC unroll 4
-  for (Index v = 0; v < kVectors; ++v) store(sums[v], target + v * kLanes, count);
 }
 
-template <class Input, class Sum>
-[[gnu::flatten]] void depthwise(const DepthwiseJob& given) {
-  const DepthwiseJob job = given;  // so that stores cannot alias it
-  const Index wide = job.channels / (4 * kLanes) * (4 * kLanes);
-  for (Index pixel = 0; pixel < job.pixels; ++pixel) {
-    for (Index channel = 0; channel < wide; channel += 4 * kLanes)
-      sum_taps<Input, Sum, 4>(job, pixel, channel, Whole());
-    for_each_vector(job.channels - wide, [&](Index i, auto count) HWY_ATTR {
-      sum_taps<Input, Sum, 1>(job, pixel, wide + i, count);
-    });
+template <class Sum, int kPixels = kMostPixels>
+HWY_INLINE void sum_strip_of(Index pixels, const TileSums& job, Index x) {
+  if (pixels == kPixels) return sum_strip<Sum, kPixels>(job, x);
+  if constexpr (kPixels > 1) sum_strip_of<Sum, kPixels - 1>(pixels, job, x);
+}
+
+template <class Sum>
+void sum_tile(const TileSums& job) {
+  for (Index x = 0; x < job.width;) {
+    // A few sums would wait on their own additions, so the last two strips share what is left.
+    const Index left = job.width - x;
+    const Index pixels = left >= Index{2} * kMostPixels ? kMostPixels : left > kMostPixels ? left / 2 : left;
+    sum_strip_of<Sum>(pixels, job, x);
+    x += pixels;
   }
 }
 
-constexpr DepthwiseKernels kKernels = {depthwise<float, float>, depthwise<std::uint8_t, std::int32_t>};
+constexpr DepthwiseKernels kOnFloats = {kLanes, fill_tile<float>, sum_tile<float>};
+constexpr DepthwiseKernels kOnCodes = {kLanes, fill_tile<std::uint8_t>, sum_tile<std::int32_t>};
 
 }  // namespace
 }  // namespace bitwright::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-const bitwright::DepthwiseKernels& bitwright::depthwise_kernels(Isa isa) {
-  return BITWRIGHT_COPY_FOR(isa, kKernels);
+namespace bitwright {
+namespace {
+
+constexpr auto kLine = static_cast<Index>(kCacheLine);
+constexpr Index kBlockChannels = 64;  // go to the epilogue together: a cache line of codes
+constexpr Index kTileWidth = 14;
+
+const DepthwiseKernels& depthwise_kernels(bool on_codes) {
+  return on_codes ? BITWRIGHT_COPY_FOR(active_isa(), kOnCodes) : BITWRIGHT_COPY_FOR(active_isa(), kOnFloats);
 }
+
+// The input channels behind one vector of output channels.
+struct VectorSources {
+  VectorSources(const FilterShape& shape, Index first_output, Index lanes) {
+    const Index planes = shape.inputs / shape.groups;
+    const auto group_start = [&](Index output) { return output / (shape.outputs / shape.groups) * planes; };
+    // The last vector moves back, so that no load passes the end of a pixel.
+    first = std::min(group_start(first_output), std::max<Index>(shape.inputs - lanes, 0));
+    for (Index plane = 0; plane < planes; ++plane) {
+      for (Index output = first_output; output < first_output + lanes; ++output) {
+        order.push_back(
+            static_cast<std::int32_t>(group_start(std::min(output, shape.outputs - 1)) + plane - first));
+      }
+    }
+    fits = std::ranges::max(order) < lanes;
+    if (planes == 1 && order.front() == 0 && order.back() == lanes - 1) order.clear();
+  }
+
+  Index first;
+  std::vector<std::int32_t> order;  // see TileFill::sources
+  bool fits;                        // whether one vector holds them all
+};
+
+// How one axis of the output is cut into tiles, and the input positions under a tile. Tap k of the tile's
+// output i reads position positions[starts[k] + i], counted from the first tap of its first output.
+struct TiledAxis {
+  TiledAxis(const WindowAxis& axis, Index tiles) : starts(axis.taps) {
+    for (Index i = 0; i <= tiles; ++i) bounds.push_back(axis.output * i / tiles);
+    size = ceil_div(axis.output, tiles);
+    // Taps that lie a whole number of strides apart share positions, if they are near enough.
+    std::vector<Index> taps(axis.taps);
+    std::iota(taps.begin(), taps.end(), 0);
+    std::ranges::stable_sort(taps, {}, [&](Index tap) { return tap * axis.dilation % axis.stride; });
+    Index previous = -1;
+    for (const Index tap : taps) {
+      const Index distance = (tap - previous) * axis.dilation;
+      const bool shares = previous >= 0 && distance % axis.stride == 0 && distance / axis.stride < size;
+      starts[tap] = shares ? starts[previous] + distance / axis.stride : count();
+      for (Index i = count() - starts[tap]; i < size; ++i)
+        positions.push_back(tap * axis.dilation + i * axis.stride);
+      previous = tap;
+    }
+  }
+
+  Index tiles() const { return std::ssize(bounds) - 1; }
+  Index count() const { return std::ssize(positions); }
+
+  std::vector<Index> bounds;
+  Index size;  // of the largest tile
+  std::vector<Index> positions;
+  std::vector<Index> starts;
+};
+
+// The tiles of one size of input. The sums of a tile's block of channels take half the first-level cache.
+struct Tiling {
+  static Tiling choose(const Window& window, Index outputs, Index planes, Index lanes, int threads) {
+    const auto& [depth, height, width] = window.axes;
+    const Index pixel_bytes = std::max(std::min(outputs, kBlockChannels), planes * lanes) * kLaneBytes;
+    const Index pixels = std::max(static_cast<Index>(cache_sizes().l1) / 2 / pixel_bytes, 2 * kTileWidth);
+    const Index most_width = std::max(pixels / height.output / kTileWidth, Index{1}) * kTileWidth;
+    const TiledAxis columns(width, ceil_div(width.output, most_width));
+    Index bands = ceil_div(height.output, std::max<Index>(pixels / columns.size, 1));
+    if (bands > 1) bands = std::min(round_up(bands, threads), height.output);
+    Tiling tiling{window, TiledAxis(height, bands), columns};
+    tiling.grid.axes = {{{.output = depth.output}, {.output = bands}, {.output = columns.tiles()}}};
+    tiling.slots = depth.taps * tiling.lines.count() * columns.count();
+    for (Index z = 0; z < depth.taps; ++z) {
+      for (const Index y : tiling.lines.starts) {
+        for (const Index x : columns.starts) {
+          const Index slot = (z * tiling.lines.count() + y) * columns.count() + x;
+          for (Index plane = 0; plane < planes; ++plane)
+            tiling.offsets.push_back((plane * tiling.slots + slot) * lanes);
+        }
+      }
+    }
+    return tiling;
+  }
+
+  // Where each pixel under the tile lies.
+  void find_pixels(const WindowCursor& tile, const std::byte* images, Index pixel_bytes,
+                   const std::byte* padding, const std::byte** pixels) const {
+    const auto [depth, height, width] = window.axes;
+    const Index top = height.position(lines.bounds[tile.at(1)], 0);
+    const Index left = width.position(columns.bounds[tile.at(2)], 0);
+    const auto is_inside = [](Index at, Index size) { return at >= 0 && at < size; };
+    for (Index tap = 0; tap < depth.taps; ++tap) {
+      const Index z = depth.position(tile.at(0), tap);
+      for (const Index y : lines.positions) {
+        if (!is_inside(z, depth.input) || !is_inside(top + y, height.input)) {
+          pixels = std::fill_n(pixels, columns.count(), padding);
+          continue;
+        }
+        const std::byte* const line =
+            images + ((tile.image() * depth.input + z) * height.input + top + y) * width.input * pixel_bytes;
+        for (const Index x : columns.positions)
+          *pixels++ = is_inside(left + x, width.input) ? line + (left + x) * pixel_bytes : padding;
+      }
+    }
+  }
+
+  Window window;
+  TiledAxis lines;
+  TiledAxis columns;
+  Window grid = {};                 // has a pixel for each tile, so that a cursor can walk them
+  Index slots = 0;                  // pixels under a tile
+  std::vector<Index> offsets = {};  // see TileSums
+};
+
+class DepthwiseFilters final : public Filters {
+ public:
+  /// `weight(output, k)` gives a float.
+  template <class Weight>
+  DepthwiseFilters(const FilterShape& shape, bool on_codes, const Weight& weight)
+      : kernels_(depthwise_kernels(on_codes)),
+        on_codes_(on_codes),
+        inputs_(shape.inputs),
+        outputs_(shape.outputs),
+        planes_(shape.inputs / shape.groups),
+        depth_(shape.depth()),
+        weights_(DType::f32, {ceil_div(outputs_, kernels_.lanes), depth_, kernels_.lanes}) {
+    float* next = weights_.values<float>().data();
+    for (Index first = 0; first < outputs_; first += kernels_.lanes) {
+      sources_.emplace_back(shape, first, kernels_.lanes);
+      for (Index k = 0; k < depth_; ++k) {
+        for (Index i = first; i < first + kernels_.lanes; ++i) *next++ = i < outputs_ ? weight(i, k) : 0;
+      }
+    }
+  }
+
+  CentredTerms terms;  // for codes
+
+  // Tasks take whole lines where there are enough, and else ranges of channels, as the products on either
+  // side do.
+  ConvolutionPlan plan(const Window& window, Index images, int threads) const override {
+    if (images * window.output_pixels() == 0) return {[](auto&&...) {}};
+    const Tiling tiling = Tiling::choose(window, outputs_, planes_, kernels_.lanes, threads);
+    const Index tiles = images * tiling.grid.output_pixels();
+    const Index blocks = ceil_div(outputs_, kBlockChannels);
+    const Index wanted = threads == 1 ? 1 : threads * kTasksPerThread;
+    const Index ranges = std::min(tiles, wanted);
+    const Index parts = std::min(ceil_div(wanted, ranges), blocks);
+    const Layout layout(*this, tiling);
+    const auto run = [=, this](const LeftOperand& input, const Epilogue& epilogue, ThreadPool& pool,
+                               std::byte* scratch) {
+      pool.run(ranges * parts, [&](Index task, int thread) {
+        const Index range = task / parts;
+        const Index part = task % parts;
+        convolve({tiling, layout, input, epilogue, scratch + thread * layout.bytes,
+                  blocks * part / parts * kBlockChannels,
+                  std::min(blocks * (part + 1) / parts * kBlockChannels, outputs_)},
+                 tiles * range / ranges, tiles * (range + 1) / ranges);
+      });
+    };
+    return {run, static_cast<std::size_t>(threads * layout.bytes)};
+  }
+
+ private:
+  static constexpr Index kTasksPerThread = 8;
+
+  // Offsets in a thread's scratch memory, which starts with the sums.
+  struct Layout {
+    Layout(const DepthwiseFilters& filters, const Tiling& tiling)
+        : pixels(tiling.lines.size * tiling.columns.size),
+          sums_stride(round_up(std::min(filters.outputs_, kBlockChannels), filters.kernels_.lanes)),
+          tile(round_up(pixels * sums_stride * kLaneBytes, kLine)),
+          padding(tile +
+                  round_up(filters.planes_ * tiling.slots * filters.kernels_.lanes * kLaneBytes, kLine)),
+          places(padding + round_up(filters.pixel_bytes(), kLine)),
+          row_terms(places + tiling.slots * static_cast<Index>(sizeof(void*))),
+          bytes(round_up(row_terms + pixels * static_cast<Index>(sizeof(RowTerms)), kLine)) {}
+    Index pixels;
+    Index sums_stride;  // elements
+    Index tile;
+    Index padding;
+    Index places;
+    Index row_terms;
+    Index bytes;
+  };
+
+  struct Task {
+    const Tiling& tiling;
+    const Layout& layout;
+    const LeftOperand& input;
+    const Epilogue& epilogue;
+    std::byte* scratch;
+    Index first_output;
+    Index end_output;
+
+    const std::byte** places() const { return reinterpret_cast<const std::byte**>(scratch + layout.places); }
+    RowTerms* row_terms() const { return reinterpret_cast<RowTerms*>(scratch + layout.row_terms); }
+  };
+
+  Index pixel_bytes() const { return on_codes_ ? inputs_ : inputs_ * kLaneBytes; }
+
+  void convolve(const Task& task, Index first_tile, Index end_tile) const {
+    const Tiling& tiling = task.tiling;
+    std::byte* const padding = task.scratch + task.layout.padding;
+    WindowCursor tile(tiling.grid, first_tile);
+    for (Index i = first_tile, image = -1; i < end_tile; ++i, tile.advance()) {
+      if (std::exchange(image, tile.image()) != tile.image()) {
+        const Scaling scaling =
+            on_codes_ ? task.input.scaling_of(image * tiling.window.output_pixels()) : Scaling{};
+        std::memset(padding, scaling.zero_point, pixel_bytes());
+        std::fill_n(task.row_terms(), task.layout.pixels, RowTerms{scaling});
+      }
+      tiling.find_pixels(tile, task.input.data, pixel_bytes(), padding, task.places());
+      for (Index first = task.first_output; first < task.end_output; first += kBlockChannels)
+        convolve_block(task, tile, first, std::min(kBlockChannels, task.end_output - first));
+    }
+  }
+
+  void convolve_block(const Task& task, const WindowCursor& tile, Index first, Index channels) const {
+    const Tiling& tiling = task.tiling;
+    const Index lanes = kernels_.lanes;
+    const Index top = tiling.lines.bounds[tile.at(1)];
+    const Index left = tiling.columns.bounds[tile.at(2)];
+    const Index lines = tiling.lines.bounds[tile.at(1) + 1] - top;
+    const Index width = tiling.columns.bounds[tile.at(2) + 1] - left;
+    const Index stride = task.layout.sums_stride;
+    auto* const values = reinterpret_cast<float*>(task.scratch + task.layout.tile);
+    const VectorSources* sources = &sources_[first / lanes];
+    for (Index done = 0; done < channels; done += lanes, ++sources) {
+      kernels_.fill({task.places(), tiling.slots, sources->first, std::min(lanes, inputs_),
+                     sources->order.empty() ? nullptr : sources->order.data(), planes_, values});
+      kernels_.sum({values, tiling.offsets.data(),
+                    reinterpret_cast<const float*>(weights_.bytes()) + (first + done) * depth_, depth_,
+                    tiling.columns.count() * lanes, lines, width, task.scratch + done * kLaneBytes, stride});
+    }
+    const auto& [depth, height, line] = tiling.window.axes;
+    const Index corner =
+        ((tile.image() * depth.output + tile.at(0)) * height.output + top) * line.output + left;
+    const Index together = width == line.output ? lines : 1;  // whole lines follow one another in the output
+    for (Index y = 0; y < lines; y += together) {
+      finish_(task.epilogue,
+              {task.scratch + y * width * stride * kLaneBytes, stride, corner + y * line.output,
+               together * width, first, channels, on_codes_ ? task.row_terms() : nullptr, terms.columns()});
+    }
+  }
+
+  const DepthwiseKernels& kernels_;
+  bool on_codes_;
+  Index inputs_;
+  Index outputs_;
+  Index planes_;  // the input channels of a group
+  Index depth_;
+  Tensor weights_;  // [vector][tap, plane][lane]
+  std::vector<VectorSources> sources_;
+  Finish finish_ = finish_kernel();
+};
+
+}  // namespace
+
+bool suits_depthwise(const FilterShape& shape) {
+  const Index lanes = depthwise_kernels(false).lanes;
+  if (shape.transposed || shape.groups == 1 || shape.depth() == 0 || shape.depth() > kSafeDepth) return false;
+  if (shape.inputs > shape.groups && shape.outputs >= shape.groups * lanes) return false;
+  for (Index first = 0; first < shape.outputs; first += lanes) {
+    if (!VectorSources(shape, first, lanes).fits) return false;
+  }
+  return true;
+}
+
+std::unique_ptr<Filters> pack_depthwise_filters(RightMatrix<float> weights, const FilterShape& shape) {
+  return std::make_unique<DepthwiseFilters>(shape, false, [&](Index output, Index k) {
+    return weights.from_column(output).data[k * weights.depth_stride];
+  });
+}
+
+std::unique_ptr<Filters> pack_depthwise_filters(const QuantizedWeights& weights, const FilterShape& shape) {
+  auto filters = std::make_unique<DepthwiseFilters>(shape, true, [&](Index output, Index k) {
+    return static_cast<float>(centred_weight(weights, output, k));
+  });
+  filters->terms = CentredTerms(weights);
+  return filters;
+}
+
+}  // namespace bitwright
 #endif

@@ -99,106 +99,6 @@ class GemmFilters final : public Filters {
   FilterShape shape_;
 };
 
-// Each channel has its own filter.
-class DepthwiseFilters final : public Filters {
- public:
-  DepthwiseFilters(RightMatrix<float> weights, const FilterShape& shape)
-      : channels_(shape.outputs), taps_(shape.taps), weights_(DType::f32, {taps_, channels_}) {
-    for (Index i = 0; i < taps_ * channels_; ++i) {
-      weights_.values<float>()[i] =
-          weights.data[i % channels_ * weights.column_stride + i / channels_ * weights.depth_stride];
-    }
-  }
-
-  // Lanes of 32 bits have room to take the zero points off beforehand.
-  DepthwiseFilters(const QuantizedWeights& weights, const FilterShape& shape)
-      : channels_(shape.outputs),
-        taps_(shape.taps),
-        weights_(DType::i32, {taps_, channels_}),
-        sums_(channels_) {
-    for (Index channel = 0; channel < channels_; ++channel) {
-      scales_.push_back(weights.scalings[channel].scale);
-      for (Index tap = 0; tap < taps_; ++tap) {
-        const std::int32_t centred =
-            weights.codes[channel * taps_ + tap] - weights.scalings[channel].zero_point;
-        weights_.values<std::int32_t>()[tap * channels_ + channel] = centred;
-        sums_[channel] += centred;
-      }
-    }
-  }
-
-  ConvolutionPlan plan(const Window& window, Index images, int threads) const override {
-    const Index pixels = window.output_pixels();
-    const Index run_pixels = std::clamp<Index>(kRunBytes / (channels_ * kFloatBytes), 4, 64);
-    const Index runs = ceil_div(pixels, run_pixels);  // for each image, since each has its own zero point
-    const Layout layout(run_pixels, taps_, channels_);
-    const auto run = [=, this](const LeftOperand& input, const Epilogue& epilogue, ThreadPool& pool,
-                               std::byte* scratch) {
-      pool.run(images * runs, [&](Index task, int thread) {
-        const Index first = task % runs * run_pixels;
-        convolve(window, input, epilogue, task / runs * pixels + first, std::min(run_pixels, pixels - first),
-                 layout, scratch + thread * layout.bytes);
-      });
-    };
-    return {run, static_cast<std::size_t>(threads * layout.bytes)};
-  }
-
- private:
-  // Offsets in a thread's scratch memory, which starts with the sums.
-  struct Layout {
-    Layout(Index pixels, Index taps, Index channels)
-        : padding(round_up(pixels * channels * kFloatBytes, kLine)),
-          inputs(padding + round_up(channels * kFloatBytes, kLine)),
-          terms(inputs + pixels * taps * static_cast<Index>(sizeof(void*))),
-          bytes(round_up(terms + pixels * static_cast<Index>(sizeof(RowTerms)), kLine)) {}
-    Index padding;
-    Index inputs;
-    Index terms;
-    Index bytes;
-  };
-
-  void convolve(const Window& window, const LeftOperand& input, const Epilogue& epilogue, Index first,
-                Index pixels, const Layout& layout, std::byte* scratch) const {
-    const bool is_integer = weights_.dtype() == DType::i32;
-    const Scaling scaling = is_integer ? input.scaling_of(first) : Scaling{};
-    const auto pixel_bytes = static_cast<Index>(byte_size(input.dtype, channels_));
-    std::byte* const padding = scratch + layout.padding;
-    std::memset(padding, scaling.zero_point, pixel_bytes);
-    auto* const inputs = reinterpret_cast<const std::byte**>(scratch + layout.inputs);
-    const std::byte** next = inputs;
-    WindowCursor cursor(window, first);
-    for (Index i = 0; i < pixels; ++i, cursor.advance()) {
-      cursor.for_each_tap([&](Index pixel) {
-        *next++ = pixel == WindowCursor::kPadding ? padding : input.data + pixel * pixel_bytes;
-      });
-    }
-    const DepthwiseKernels& kernels = depthwise_kernels(active_isa());
-    (is_integer ? kernels.codes
-                : kernels.floats)({inputs, weights_.bytes(), scratch, pixels, taps_, channels_});
-    auto* const terms = reinterpret_cast<RowTerms*>(scratch + layout.terms);
-    std::fill_n(terms, pixels, RowTerms{scaling});
-    finish_kernel()(epilogue, {scratch,
-                               channels_,
-                               first,
-                               pixels,
-                               0,
-                               channels_,
-                               is_integer ? terms : nullptr,
-                               {scales_.data(), sums_.data()}});
-  }
-
-  Index channels_;
-  Index taps_;
-  Tensor weights_;  // [tap][channel]
-  std::vector<float> scales_;
-  std::vector<std::int32_t> sums_;
-};
-
-bool is_depthwise(const FilterShape& shape) {
-  return !shape.transposed && shape.groups > 1 && shape.inputs == shape.groups &&
-         shape.outputs == shape.groups;
-}
-
 // Denormals do not count, since the bf16 instruction would take them for zero.
 bool holds_only_bf16(const float* values, Index count) {
   return std::all_of(values, values + count, [](float value) {
@@ -219,10 +119,10 @@ QuantizedWeights group_of(const QuantizedWeights& weights, Index group, Index gr
 }  // namespace
 
 std::unique_ptr<Filters> pack_filters(RightMatrix<float> weights, const FilterShape& shape) {
-  if (shape.engine == nullptr && is_depthwise(shape))
-    return std::make_unique<DepthwiseFilters>(weights, shape);
-  if (shape.engine == nullptr && suits_winograd(shape, LeftType::floats))
-    return pack_winograd_filters(weights, shape);
+  if (shape.engine == nullptr) {
+    if (suits_depthwise(shape)) return pack_depthwise_filters(weights, shape);
+    if (std::unique_ptr<Filters> filters = pack_winograd_filters(weights, shape)) return filters;
+  }
   const Index columns = shape.columns() / shape.groups;
   std::vector<PackedWeights> groups;
   for (Index group = 0; group < shape.groups; ++group, weights.data += columns * weights.column_stride) {
@@ -254,13 +154,18 @@ std::unique_ptr<Filters> pack_linear_filters(RightMatrix<float> weights, const f
   return std::make_unique<GemmFilters>(std::move(groups), shape);
 }
 
+std::unique_ptr<Filters> linear_filters(PackedWeights weights, const FilterShape& shape) {
+  std::vector<PackedWeights> groups;
+  groups.push_back(std::move(weights));
+  return std::make_unique<GemmFilters>(std::move(groups), shape);
+}
+
 std::unique_ptr<Filters> pack_filters(QuantizedWeights weights, const FilterShape& shape, LeftType left) {
   // These two ways take one scale for each output.
-  const bool has_whole_sums = left == LeftType::codes && weights.block >= weights.depth;
-  if (has_whole_sums && is_depthwise(shape) && shape.taps <= kSafeDepth) {
-    return std::make_unique<DepthwiseFilters>(weights, shape);
+  if (left == LeftType::codes && weights.block >= weights.depth) {
+    if (std::unique_ptr<Filters> filters = pack_winograd_filters(weights, shape)) return filters;
+    if (suits_depthwise(shape)) return pack_depthwise_filters(weights, shape);
   }
-  if (has_whole_sums && suits_winograd(shape, left)) return pack_winograd_filters(weights, shape);
   const GemmKernel& kernel = PackedWeights::choose_kernel(weights, left);
   std::vector<PackedWeights> groups;
   if (shape.groups == 1) {

@@ -17,6 +17,9 @@ struct FilterShape {
   Index groups = 1;
   bool transposed = false;
   bool is_dense_3x3 = false;  ///< two spatial axes, with strides and dilations of 1
+  /// Of the result, where they are known beforehand; otherwise 0. They only help to choose the algorithm.
+  Index height = 0;
+  Index width = 0;
   /// If set, it sums the products, by no other algorithm than the GEMM. It must outlive the filters.
   const MatrixEngine* engine = nullptr;
 
@@ -44,6 +47,8 @@ std::unique_ptr<Filters> pack_filters(RightMatrix<float> weights, const FilterSh
 /// A linear layer's dense matrix. `scales` is null, or has one for each output.
 std::unique_ptr<Filters> pack_linear_filters(RightMatrix<float> weights, const float* scales,
                                              const FilterShape& shape, LeftType left);
+/// A linear layer whose weights are packed already.
+std::unique_ptr<Filters> linear_filters(PackedWeights weights, const FilterShape& shape);
 std::unique_ptr<Filters> pack_filters(QuantizedWeights weights, const FilterShape& shape, LeftType left);
 
 }  // namespace bitwright

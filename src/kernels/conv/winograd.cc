@@ -1,318 +1,410 @@
 #include "kernels/conv/winograd.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 
 #include "base/memory.h"
-#include "kernels/targets.h"
+#include "kernels/conv/centred.h"
+#include "kernels/conv/winograd_transforms.h"
 
-#undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "kernels/conv/winograd.cc"
-#include <hwy/foreach_target.h>
-
-#include "kernels/vector/lanes-inl.h"
-
-HWY_BEFORE_NAMESPACE();
-namespace bitwright::HWY_NAMESPACE {
-namespace {
-
-// `pixel(i)` gives a vector of channels of one of 4x4 pixels, and `put(i, vector)` takes them for one of 16
-// points.
-template <class Pixel, class Put>
-HWY_INLINE void pixels_to_points(const Pixel& pixel, const Put& put) {
-  decltype(pixel(0)) across[4][4];
-#pragma GCC unroll 4
-  for (Index y = 0; y < 4; ++y) {
-    across[y][0] = hn::Sub(pixel(4 * y), pixel(4 * y + 2));
-    across[y][1] = hn::Add(pixel(4 * y + 1), pixel(4 * y + 2));
-    across[y][2] = hn::Sub(pixel(4 * y + 2), pixel(4 * y + 1));
-    across[y][3] = hn::Sub(pixel(4 * y + 1), pixel(4 * y + 3));
-  }
-#pragma GCC unroll 4
-  for (Index x = 0; x < 4; ++x) {
-    put(x, hn::Sub(across[0][x], across[2][x]));
-    put(4 + x, hn::Add(across[1][x], across[2][x]));
-    put(8 + x, hn::Sub(across[2][x], across[1][x]));
-    put(12 + x, hn::Sub(across[1][x], across[3][x]));
-  }
-}
-
-[[gnu::flatten]] void read_floats(const std::byte* const* pixels, std::byte* points, Index stride,
-                                  Index channels) {
-  for_each_vector(channels, [&](Index c, auto count) HWY_ATTR {
-    pixels_to_points(
-        [&](Index i) HWY_ATTR { return load(reinterpret_cast<const float*>(pixels[i]) + c, count); },
-        [&](Index i, Floats values)
-            HWY_ATTR { store(values, reinterpret_cast<float*>(points + i * stride) + c, count); });
-  });
-}
-
-// The channels fill whole vectors of int16.
-[[gnu::flatten]] void read_codes(const std::byte* const* pixels, std::byte* points, Index stride,
-                                 Index channels) {
-  const hn::ScalableTag<std::int16_t> words;
-  const hn::Rebind<std::uint8_t, decltype(words)> bytes;
-  for (Index c = 0; c < channels; c += static_cast<Index>(hn::Lanes(words))) {
-    pixels_to_points(
-        [&](Index i) HWY_ATTR {
-          return hn::PromoteTo(words, hn::LoadU(bytes, reinterpret_cast<const std::uint8_t*>(pixels[i]) + c));
-        },
-        [&](Index i, auto values) HWY_ATTR {
-          hn::StoreU(values, words, reinterpret_cast<std::int16_t*>(points + i * stride) + c);
-        });
-  }
-}
-
-// The weights' transform is scaled by 4, which keeps integers whole.
-HWY_INLINE Floats quarter(Floats sums) { return hn::Mul(sums, splat(0.25F)); }
-HWY_INLINE Ints quarter(Ints sums) { return hn::ShiftRight<2>(sums); }
-
-template <class Sum>
-[[gnu::flatten]] void points_to_pixels(const std::byte* points, Index stride, std::byte* pixels,
-                                       Index channels) {
-  for_each_vector(channels, [&](Index c, auto count) HWY_ATTR {
-    const auto point = [&](Index i) HWY_ATTR {
-      return load(reinterpret_cast<const Sum*>(points + i * stride) + c, count);
-    };
-    const auto put = [&](Index i, auto sums) HWY_ATTR {
-      store(quarter(sums), reinterpret_cast<Sum*>(pixels) + i * channels + c, count);
-    };
-    decltype(point(0)) down[2][4];
-#pragma GCC unroll 4
-    for (Index x = 0; x < 4; ++x) {
-      down[0][x] = hn::Add(hn::Add(point(x), point(4 + x)), point(8 + x));
-      down[1][x] = hn::Sub(hn::Sub(point(4 + x), point(8 + x)), point(12 + x));
-    }
-#pragma GCC unroll 2
-    for (Index y = 0; y < 2; ++y) {
-      put(2 * y, hn::Add(hn::Add(down[y][0], down[y][1]), down[y][2]));
-      put(2 * y + 1, hn::Sub(hn::Sub(down[y][1], down[y][2]), down[y][3]));
-    }
-  });
-}
-
-constexpr WinogradTransforms kOnFloats = {read_floats, points_to_pixels<float>};
-constexpr WinogradTransforms kOnCodes = {read_codes, points_to_pixels<std::int32_t>};
-
-}  // namespace
-}  // namespace bitwright::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
-
-#if HWY_ONCE
 namespace bitwright {
 namespace {
 
-constexpr Index kPoints = 16;
-// Enough rows to hide the weights' trip from memory, and few enough for the points to stay in the cache.
-constexpr Index kTilesAtOnce = 30;
-
 constexpr auto kLine = static_cast<Index>(kCacheLine);
+constexpr Index kMostPoints = 36;
+constexpr Index kBlockColumns = 64;  // go to the epilogue together: a cache line of codes
+constexpr Index kRunPixels = 16;     // along a line, likewise
 
-// The first of a tile's output pixels.
-struct Corner {
-  Corner(const Window& window, Index tile) {
-    const Index across = ceil_div(window.axes[2].output, 2);
-    const Index down = ceil_div(window.axes[1].output, 2);
-    image = tile / across / down;
-    y = tile / across % down * 2;
-    x = tile % across * 2;
-  }
-  Index image;
-  Index y;
-  Index x;
+constexpr Index points_of(Index side) { return (side + 2) * (side + 2); }
+
+// An odd number of cache lines, so that things this far apart fall into different sets of the cache.
+Index spread(Index bytes) { return (ceil_div(bytes, kLine) | 1) * kLine; }
+
+// Some output channels of one group, which one call of the kernel sums. Narrow ones share a panel.
+struct Piece {
+  Index first_column;
+  Index columns;
+  Index first_step;  // of the group's inputs
+  Index panel;
+  Index offset;  // columns from the panel's start
 };
 
-// Values laid out [point][tile][channel], with strides in bytes. The points fall into different sets of the
-// cache.
-struct PointLayout {
-  explicit PointLayout(Index tile_bytes)
-      : tile(round_up(tile_bytes, kLine)), point((kTilesAtOnce * tile / kLine | 1) * kLine) {}
-  Index tile;
-  Index point;
+struct ColumnBlock {
+  Index first() const { return pieces.front().first_column; }
+  Index columns() const { return pieces.back().first_column + pieces.back().columns - first(); }
+  std::vector<Piece> pieces;
+};
+
+// The tiles of one size of input, and their blocks. A task is a block of tiles by a block of columns.
+struct TileBlocks {
+  Window window;
+  Window grid;  // has a pixel for each tile, so that a cursor can walk them
+  Index tiles;
+  Index blocks;
+  // Bytes between points, in the inputs and the sums. Both are laid out [point][tile][channel].
+  Index values_stride;
+  Index sums_stride;
+};
+
+// A thread's scratch memory.
+struct TileSpace {
+  Index* block;  // whose inputs `values` holds
+  std::byte* values;
+  std::byte* sums;
+  std::byte* pixels;
+  std::byte* padding;
 };
 
 class WinogradFilters final : public Filters {
  public:
   /// `weight(output, k)` gives a float or an int16, to suit the kernel.
   template <class Weight>
-  WinogradFilters(const GemmKernel& kernel, const FilterShape& shape, const Weight& weight)
+  WinogradFilters(const GemmKernel& kernel, const WinogradTransforms& transforms, const FilterShape& shape,
+                  const Weight& weight)
       : kernel_(kernel),
-        transforms_(kernel.lane == Lane::f32 ? BITWRIGHT_COPY_FOR(kernel.isa, kOnFloats)
-                                             : BITWRIGHT_COPY_FOR(kernel.isa, kOnCodes)),
+        transforms_(transforms),
+        side_(transforms.side),
+        points_(points_of(side_)),
         inputs_(shape.inputs),
-        outputs_(shape.outputs),
-        steps_(inputs_ / values_per_step(kernel.lane)),
+        steps_(ceil_div(inputs_ / shape.groups, values_per_step(kernel.lane))),
         panel_bytes_(steps_ * kernel.panel_width * kLaneBytes),
-        panel_count_(ceil_div(outputs_, kernel.panel_width)),
-        panels_(allocate(kPoints * panel_count_ * panel_bytes_)),
-        values_(steps_ * kLaneBytes),
-        sums_(outputs_ * kLaneBytes) {
-    for (Index point = 0; point < kPoints; ++point) pack_point(point, weight);
+        tile_values_(spread(steps_ * shape.groups * kLaneBytes)) {
+    cut_into_pieces(shape);
+    panels_ = allocate(weight_bytes());
+    pack_panels(inputs_ / shape.groups, weight);
   }
 
-  // For the epilogue of an integer convolution: one of each for an output.
-  std::vector<float> scales;
-  std::vector<std::int32_t> weight_sums;
+  CentredTerms terms;  // for codes
 
   ConvolutionPlan plan(const Window& window, Index images, int threads) const override {
-    const Index tiles = images * ceil_div(window.axes[1].output, 2) * ceil_div(window.axes[2].output, 2);
-    const Index tasks = std::min(round_up(ceil_div(tiles, kTilesAtOnce), threads), tiles);
-    const Index thread_bytes = kPoints * (values_.point + sums_.point) + 4 * sums_.tile + values_.tile;
+    const TileBlocks tiling = block_tiles(window, images, threads);
+    const Index sums = kLine + points_ * tiling.values_stride;
+    const Index pixels = sums + points_ * tiling.sums_stride;
+    const Index padding = pixels + side_ * kRunPixels * tile_sums_;
+    const Index thread_bytes = padding + round_up(pixel_bytes(), kLine);
     const auto run = [=, this](const LeftOperand& input, const Epilogue& epilogue, ThreadPool& pool,
                                std::byte* scratch) {
-      pool.run(tasks, [&](Index task, int thread) {
-        convolve(window, input, epilogue, tiles * task / tasks, tiles * (task + 1) / tasks,
-                 scratch + thread * thread_bytes);
-      });
+      const auto space = [&](int thread) {
+        std::byte* const start = scratch + thread * thread_bytes;
+        return TileSpace{reinterpret_cast<Index*>(start), start + kLine, start + sums, start + pixels,
+                         start + padding};
+      };
+      for (int thread = 0; thread < threads; ++thread) *space(thread).block = -1;
+      pool.run(tiling.blocks * std::ssize(blocks_),
+               [&](Index task, int thread) { run_task(task, tiling, input, epilogue, space(thread)); });
     };
     return {run, static_cast<std::size_t>(threads * thread_bytes)};
   }
 
  private:
+  bool is_integer() const { return kernel_.lane != Lane::f32; }
+  Index pixel_bytes() const { return is_integer() ? inputs_ : inputs_ * kLaneBytes; }
+  Index panel_count() const { return blocks_.back().pieces.back().panel + 1; }
+  Index weight_bytes() const { return panel_count() * points_ * panel_bytes_; }
+  std::byte* panel(Index i, Index point) const {
+    return panels_.get() + (i * points_ + point) * panel_bytes_;
+  }
+
+  void cut_into_pieces(const FilterShape& shape) {
+    const Index width = shape.outputs / shape.groups;
+    Index place = 0;  // in the columns of all the panels
+    Index widest = 0;
+    for (Index column = 0; column < shape.outputs;) {
+      const Index offset = place % kernel_.panel_width;
+      const Index columns = std::min(width - column % width, kernel_.panel_width - offset);
+      if (blocks_.empty() || blocks_.back().columns() >= kBlockColumns) blocks_.emplace_back();
+      blocks_.back().pieces.push_back(
+          {column, columns, column / width * steps_, place / kernel_.panel_width, offset});
+      widest = std::max(widest, column - blocks_.back().first() + round_up(columns, kernel_.lanes));
+      place += round_up(columns, kernel_.lanes);
+      column += columns;
+    }
+    tile_sums_ = round_up(widest * kLaneBytes, kLine);
+  }
+
   template <class Weight>
-  void pack_point(Index point, const Weight& weight) {
+  void pack_panels(Index inputs, const Weight& weight) {
     using Value = decltype(weight(0, 0));
-    constexpr Value kMix[4][3] = {{2, 0, 0}, {1, 1, 1}, {1, -1, 1}, {0, 0, 2}};
-    Tensor mixed(dtype_of<Value>(), {outputs_, inputs_});
-    Value* const values = mixed.values<Value>().data();
-    std::fill_n(values, mixed.size(), Value{0});
-    for (Index tap = 0; tap < 9; ++tap) {
-      const auto factor = static_cast<Value>(kMix[point / 4][tap / 3] * kMix[point % 4][tap % 3]);
-      for (Index output = 0; output < outputs_ && factor != 0; ++output) {
-        for (Index i = 0; i < inputs_; ++i)
-          values[output * inputs_ + i] += factor * weight(output, tap * inputs_ + i);
+    const Index width = kernel_.panel_width;
+    const Index row = steps_ * values_per_step(kernel_.lane);
+    std::vector<Value> taps(9 * row);
+    std::vector<Value> lines((side_ + 2) * 3 * row);
+    std::vector<Value> mixed(points_ * width * row);  // [point][column][input]
+    const auto flush = [&](Index i) {
+      // Packing only moves lanes, so two int16 pass as one float.
+      for (Index point = 0; point < points_; ++point) {
+        pack_float_panel(kernel_, {reinterpret_cast<const float*>(&mixed[point * width * row]), steps_, 1},
+                         width, steps_, reinterpret_cast<float*>(panel(i, point)));
+      }
+    };
+    Index filling = 0;
+    for (const ColumnBlock& block : blocks_) {
+      for (const Piece& piece : block.pieces) {
+        if (piece.panel != filling) flush(std::exchange(filling, piece.panel));
+        for (Index column = 0; column < piece.columns; ++column) {
+          for (Index tap = 0; tap < 9; ++tap) {
+            for (Index i = 0; i < inputs; ++i)
+              taps[tap * row + i] = weight(piece.first_column + column, tap * inputs + i);
+          }
+          mix_taps(taps.data(), 3 * row, lines.data(), 3 * row);
+          for (Index y = 0; y < side_ + 2; ++y) {
+            mix_taps(&lines[y * 3 * row], row,
+                     &mixed[(y * (side_ + 2) * width + piece.offset + column) * row], width * row);
+          }
+        }
       }
     }
-    // Packing only moves lanes, so two int16 pass as one float.
-    const RightMatrix<float> lanes{reinterpret_cast<const float*>(values), steps_, 1};
-    for (Index i = 0, first = 0; i < panel_count_; ++i, first += kernel_.panel_width) {
-      pack_float_panel(kernel_, lanes.from_column(first), std::min(kernel_.panel_width, outputs_ - first),
-                       steps_, reinterpret_cast<float*>(panel(point * panel_count_ + i)));
+    flush(filling);
+  }
+
+  // From three runs of `count` values, one after another, to those of the points along one axis.
+  template <class Value>
+  void mix_taps(const Value* taps, Index count, Value* points, Index stride) const {
+    for (Index point = 0; point < side_ + 2; ++point, points += stride) {
+      std::fill_n(points, count, Value{0});
+      for (Index tap = 0; tap < 3; ++tap) {
+        const auto factor = static_cast<Value>(side_ == 2 ? kMixForTwo[point][tap] : kMixForFour[point][tap]);
+        if (factor == 0) continue;
+        for (Index i = 0; i < count; ++i) points[i] += factor * taps[tap * count + i];
+      }
     }
   }
 
-  std::byte* panel(Index i) const { return panels_.get() + i % (kPoints * panel_count_) * panel_bytes_; }
-  bool is_integer() const { return kernel_.lane != Lane::f32; }
-  Scaling scaling_of(const Window& window, const LeftOperand& input, const Corner& corner) const {
-    return is_integer() ? input.scaling_of(corner.image * window.output_pixels()) : Scaling{};
+  // Every block of tiles reads all the weights. If those stay in the second-level cache, a block is small
+  // enough to stay beside them. If not, it must be tall enough for its arithmetic to hide their trip from
+  // memory, and threads share the columns before they share the tiles.
+  TileBlocks block_tiles(const Window& window, Index images, int threads) const {
+    constexpr Index kTallBlock = 32;
+    TileBlocks result{window};
+    for (const int axis : {1, 2}) result.grid.axes[axis].output = ceil_div(window.axes[axis].output, side_);
+    result.tiles = images * result.grid.output_pixels();
+    const auto l2 = static_cast<Index>(cache_sizes().l2);
+    const bool weights_stay = weight_bytes() <= l2 / 2;
+    const Index fitting = l2 / 3 / (points_ * (tile_values_ + tile_sums_)) / kernel_.tile_rows;
+    const Index most = weights_stay ? std::clamp<Index>(fitting, 2, 5) * kernel_.tile_rows : kTallBlock;
+    result.blocks = ceil_div(result.tiles, most);
+    if (result.blocks > 1 || std::ssize(blocks_) % threads != 0)
+      result.blocks = std::min(round_up(result.blocks, threads), ceil_div(result.tiles, kernel_.tile_rows));
+    const Index largest = ceil_div(result.tiles, std::max<Index>(result.blocks, 1));
+    result.values_stride = spread(largest * tile_values_);
+    result.sums_stride = spread(largest * tile_sums_);
+    return result;
   }
 
-  void convolve(const Window& window, const LeftOperand& input, const Epilogue& epilogue, Index begin,
-                Index end, std::byte* scratch) const {
-    std::byte* const sums = scratch + kPoints * values_.point;
-    std::byte* const pixels = sums + kPoints * sums_.point;
-    std::byte* const padding = pixels + 4 * sums_.tile;
-    for (Index tile = begin; tile < end; ++tile) {
-      const Corner corner(window, tile);
-      if (tile == begin || corner.x + corner.y == 0)
-        std::memset(padding, scaling_of(window, input, corner).zero_point, values_.tile);
-      read_tile(window, corner, input.data, padding, scratch + (tile - begin) * values_.tile);
+  void run_task(Index task, const TileBlocks& tiling, const LeftOperand& input, const Epilogue& epilogue,
+                const TileSpace& space) const {
+    const Index block = task / std::ssize(blocks_);
+    const ColumnBlock& columns = blocks_[task % std::ssize(blocks_)];
+    const Index first = tiling.tiles * block / tiling.blocks;
+    const Index tiles = tiling.tiles * (block + 1) / tiling.blocks - first;
+    const WindowCursor start(tiling.grid, first);
+    if (std::exchange(*space.block, block) != block) read_tiles(tiling, start, tiles, input, space);
+    for (const Piece& piece : columns.pieces) {
+      multiply(tiling, piece, tiles, space.values,
+               space.sums + (piece.first_column - columns.first()) * kLaneBytes);
     }
-    for (Index point = 0; point < kPoints; ++point) {
-      multiply(point, scratch + point * values_.point, end - begin, sums + point * sums_.point);
-    }
-    for (Index tile = begin; tile < end; ++tile) {
-      const Corner corner(window, tile);
-      transforms_.write(sums + (tile - begin) * sums_.tile, sums_.point, pixels, outputs_);
-      write_tile(window, corner, scaling_of(window, input, corner), pixels, epilogue);
+    write_tiles(tiling, start, tiles, columns, input, epilogue, space);
+  }
+
+  Scaling scaling_of(const Window& window, const LeftOperand& input, Index image) const {
+    return is_integer() ? input.scaling_of(image * window.output_pixels()) : Scaling{};
+  }
+
+  void read_tiles(const TileBlocks& tiling, WindowCursor tile, Index tiles, const LeftOperand& input,
+                  const TileSpace& space) const {
+    const WindowAxis height = tiling.window.axes[1];
+    const WindowAxis width = tiling.window.axes[2];
+    const Index size = side_ + 2;
+    const Index bytes = pixel_bytes();
+    std::array<const std::byte*, kMostPoints> pixels{};
+    for (Index i = 0, image = -1; i < tiles; ++i, tile.advance()) {
+      if (std::exchange(image, tile.image()) != tile.image())
+        std::memset(space.padding, scaling_of(tiling.window, input, image).zero_point, bytes);
+      const Index top = height.position(tile.at(1) * side_, 0);
+      const Index left = width.position(tile.at(2) * side_, 0);
+      const std::byte** next = pixels.data();
+      for (Index y = top; y < top + size; ++y) {
+        const Index inside = y >= 0 && y < height.input ? width.input : 0;
+        const Index line = (image * height.input + y) * width.input;
+        for (Index x = left; x < left + size; ++x)
+          *next++ = x >= 0 && x < inside ? input.data + (line + x) * bytes : space.padding;
+      }
+      transforms_.read(pixels.data(), space.values + i * tile_values_, tiling.values_stride, inputs_);
     }
   }
 
-  void read_tile(const Window& window, const Corner& corner, const std::byte* images,
-                 const std::byte* padding, std::byte* points) const {
-    const WindowAxis& height = window.axes[1];
-    const WindowAxis& width = window.axes[2];
-    const Index pixel_bytes = is_integer() ? inputs_ : inputs_ * kLaneBytes;
-    std::array<const std::byte*, kPoints> pixels{};
-    for (Index i = 0; i < kPoints; ++i) {
-      const Index y = height.position(corner.y, i / 4);
-      const Index x = width.position(corner.x, i % 4);
-      const bool inside = y >= 0 && y < height.input && x >= 0 && x < width.input;
-      pixels[i] =
-          inside ? images + ((corner.image * height.input + y) * width.input + x) * pixel_bytes : padding;
-    }
-    transforms_.read(pixels.data(), points, values_.point, inputs_);
-  }
-
-  void multiply(Index point, const std::byte* left, Index tiles, std::byte* sums) const {
-    for (Index i = point * panel_count_, first = 0; first < outputs_; first += kernel_.panel_width, ++i) {
-      kernel_.multiply({left,
-                        values_.tile,
-                        tiles,
-                        panel(i),
-                        std::min(kernel_.panel_width, outputs_ - first),
-                        steps_,
-                        sums + first * kLaneBytes,
-                        sums_.tile,
-                        false,
-                        {panel(i + 1), static_cast<std::size_t>(panel_bytes_)}});
+  // The kernel writes whole vectors. What passes the piece's end is overwritten by the next piece.
+  void multiply(const TileBlocks& tiling, const Piece& piece, Index tiles, const std::byte* values,
+                std::byte* sums) const {
+    const std::byte* const end = panels_.get() + weight_bytes();
+    for (Index point = 0; point < points_; ++point) {
+      const std::byte* const weights = panel(piece.panel, point);
+      const std::byte* const next = weights + panel_bytes_ == end ? panels_.get() : weights + panel_bytes_;
+      kernel_.multiply({.left = values + point * tiling.values_stride + piece.first_step * kLaneBytes,
+                        .left_stride = tile_values_,
+                        .rows = tiles,
+                        .panel = weights + piece.offset * kLaneBytes,
+                        .columns = piece.columns,
+                        .steps = steps_,
+                        .sums = sums + point * tiling.sums_stride,
+                        .sums_stride = tile_sums_,
+                        .accumulate = false,
+                        .upcoming = {next, static_cast<std::size_t>(piece.offset == 0 ? panel_bytes_ : 0)}});
     }
   }
 
-  void write_tile(const Window& window, const Corner& corner, Scaling scaling, std::byte* pixels,
-                  const Epilogue& epilogue) const {
-    const Index height = window.axes[1].output;
-    const Index width = window.axes[2].output;
-    const RowTerms terms[2] = {{scaling}, {scaling}};
-    for (Index y = corner.y; y < std::min(corner.y + 2, height); ++y, pixels += 2 * outputs_ * kLaneBytes) {
-      finish_(epilogue, {pixels,
-                         outputs_,
-                         (corner.image * height + y) * width + corner.x,
-                         std::min<Index>(2, width - corner.x),
-                         0,
-                         outputs_,
-                         is_integer() ? terms : nullptr,
-                         {scales.data(), weight_sums.data()}});
+  // A few neighbouring tiles at a time become pixels, and each of their lines goes through the epilogue.
+  void write_tiles(const TileBlocks& tiling, WindowCursor tile, Index tiles, const ColumnBlock& columns,
+                   const LeftOperand& input, const Epilogue& epilogue, const TileSpace& space) const {
+    const Index height = tiling.window.axes[1].output;
+    const Index width = tiling.window.axes[2].output;
+    const Index stride = tile_sums_ / kLaneBytes;
+    const Index most = side_ == 2 ? kRunPixels / 2 : kRunPixels / 4;
+    std::array<RowTerms, kRunPixels> row_terms;
+    for (Index done = 0; done < tiles;) {
+      const Index run = std::min({most, tiles - done, tiling.grid.axes[2].output - tile.at(2)});
+      const Index top = tile.at(1) * side_;
+      const Index left = tile.at(2) * side_;
+      const Index corner = (tile.image() * height + top) * width + left;
+      row_terms.fill({scaling_of(tiling.window, input, tile.image())});
+      for (Index i = 0; i < run; ++i, ++done, tile.advance()) {
+        transforms_.write(space.sums + done * tile_sums_, tiling.sums_stride,
+                          space.pixels + i * side_ * tile_sums_, stride, kRunPixels * stride,
+                          columns.columns());
+      }
+      for (Index y = 0; y < std::min(side_, height - top); ++y) {
+        finish_(epilogue, {space.pixels + y * kRunPixels * tile_sums_, stride, corner + y * width,
+                           std::min(run * side_, width - left), columns.first(), columns.columns(),
+                           is_integer() ? row_terms.data() : nullptr, terms.columns()});
+      }
     }
   }
 
   const GemmKernel& kernel_;
-  WinogradTransforms transforms_;
+  const WinogradTransforms& transforms_;
+  Index side_;
+  Index points_;
   Index inputs_;
-  Index outputs_;
-  Index steps_;
+  Index steps_;  // of a group
   Index panel_bytes_;
-  Index panel_count_;                  // for each point
-  std::shared_ptr<std::byte> panels_;  // [point][panel][step][column]
-  PointLayout values_;
-  PointLayout sums_;
+  Index tile_values_;    // bytes, for one point
+  Index tile_sums_ = 0;  // the same, for a block of columns
+  std::vector<ColumnBlock> blocks_;
+  std::shared_ptr<std::byte> panels_;  // [panel][point][step][column]
   Finish finish_ = finish_kernel();
 };
 
-}  // namespace
-
-// With few channels the transforms cost more than they save. Layers with many have small images, and wait for
-// their weights, which this makes 16/9 as large.
-bool suits_winograd(const FilterShape& shape, LeftType left) {
-  constexpr Index kFewestChannels = 32;
-  constexpr Index kMostInputs = 256;  // which also keeps four times an integer sum within int32
-  // VNNI's bytes are twice as fast as int16, which leaves no gain. Codes are read 32 channels at a time.
-  if (left == LeftType::codes && (active_isa() >= Isa::avx512_vnni || shape.inputs % 32 != 0)) return false;
-  return shape.is_dense_3x3 && shape.groups == 1 &&
-         std::min(shape.inputs, shape.outputs) >= kFewestChannels && shape.inputs <= kMostInputs;
+const GemmKernel& word_kernel() {
+  const std::vector<const GemmKernel*> kernels = gemm_kernels();
+  return **std::ranges::find(kernels, Lane::i16x2, &GemmKernel::lane);
 }
 
+// How many products of bytes take the time of one product of words.
+double byte_advantage() {
+  const std::vector<const GemmKernel*> kernels = gemm_kernels();
+  const auto bytes = std::ranges::find(kernels, Lane::u8i8x4, &GemmKernel::lane);
+  if (bytes == kernels.end()) return 1;
+  if ((*bytes)->trims_pairs()) return 1.4;
+  return (*bytes)->isa == word_kernel().isa ? 2 : 4;  // VNNI has a dot product of words too
+}
+
+// The time of one image for each pair of channels, in products of the kernel that Winograd's form uses.
+class Costs {
+ public:
+  explicit Costs(const FilterShape& shape)
+      : shape_(shape),
+        height_(shape.height > 0 ? shape.height : kLikelySide),
+        width_(shape.width > 0 ? shape.width : kLikelySide),
+        inputs_(static_cast<double>(shape.inputs) / static_cast<double>(shape.groups)),
+        outputs_(static_cast<double>(shape.outputs) / static_cast<double>(shape.groups)) {}
+
+  double direct(double speed, double weight_bytes) const {
+    return 9 * (static_cast<double>(height_ * width_) * (1 / speed + kGathering / outputs_) +
+                weight_bytes * kStreaming);
+  }
+
+  double winograd(Index side, Index weight_bytes) const {
+    const Index points = points_of(side);
+    // An image of unknown size may be too small to pay for weights that are far beyond the cache.
+    const Index all_bytes = points * weight_bytes * shape_.outputs * shape_.inputs / shape_.groups;
+    if (shape_.height * shape_.width == 0 && all_bytes > 4 * static_cast<Index>(cache_sizes().l2))
+      return 1e30;
+    const auto tiles = static_cast<double>(ceil_div(height_, side) * ceil_div(width_, side));
+    return static_cast<double>(points) * (tiles * (1 + kReading / outputs_ + kWriting / inputs_) +
+                                          static_cast<double>(weight_bytes) * kStreaming);
+  }
+
+ private:
+  static constexpr Index kLikelySide = 28;
+  // What these cost for each value, or each byte of weights that comes from memory.
+  static constexpr double kGathering = 2;
+  static constexpr double kReading = 8;
+  static constexpr double kWriting = 12;
+  static constexpr double kStreaming = 3;
+
+  const FilterShape& shape_;
+  Index height_;
+  Index width_;
+  double inputs_;  // of a group
+  double outputs_;
+};
+
+// Narrower groups are better served by depthwise.h.
+bool has_winograd_form(const FilterShape& shape) {
+  return shape.is_dense_3x3 && shape.inputs >= kFewestWinogradCodes * shape.groups &&
+         (shape.groups == 1 || shape.outputs >= kFewestWinogradCodes * shape.groups) && shape.outputs > 0;
+}
+
+// Whether the transformed weights fit in int16, and the sums in the bits that the transforms leave them.
+bool stays_exact(const QuantizedWeights& weights, Index side) {
+  const Index largest_weight = INT16_MAX / (side == 2 ? 3 * 3 : 12 * 12);
+  const Index largest_sum = side == 2 ? INT32_MAX / 4 : INT32_MAX / 64;
+  for (Index output = 0; output < weights.columns; ++output) {
+    int sum = 0;
+    int magnitudes = 0;
+    int largest = 0;
+    for (Index k = 0; k < weights.depth; ++k) {
+      const int weight = centred_weight(weights, output, k);
+      sum += weight;
+      magnitudes += std::abs(weight);
+      largest = std::max(largest, std::abs(weight));
+    }
+    // A sum is greatest with codes of 255 under the weights of one sign, and 0 under the others.
+    if (largest > largest_weight || Index{255} * ((magnitudes + std::abs(sum)) / 2) > largest_sum)
+      return false;
+  }
+  return true;
+}
+
+}  // namespace
+
 std::unique_ptr<Filters> pack_winograd_filters(RightMatrix<float> weights, const FilterShape& shape) {
-  return std::make_unique<WinogradFilters>(float_kernel(), shape, [&](Index output, Index k) {
-    return weights.from_column(output).data[k * weights.depth_stride];
-  });
+  const Costs costs(shape);
+  if (!has_winograd_form(shape) || costs.winograd(2, sizeof(float)) >= costs.direct(1, sizeof(float)))
+    return nullptr;
+  return std::make_unique<WinogradFilters>(
+      float_kernel(), float_winograd_transforms(float_kernel().isa), shape,
+      [&](Index output, Index k) { return weights.from_column(output).data[k * weights.depth_stride]; });
 }
 
 std::unique_ptr<Filters> pack_winograd_filters(const QuantizedWeights& weights, const FilterShape& shape) {
-  const auto centred = [&](Index output, Index k) {
-    return static_cast<std::int16_t>(weights.codes[output * weights.depth + k] -
-                                     weights.scalings[output].zero_point);
+  // A group's inputs start at a whole lane.
+  if (!has_winograd_form(shape) || (shape.groups > 1 && shape.inputs / shape.groups % 2 != 0)) return nullptr;
+  const Costs costs(shape);
+  const auto cost = [&](Index side) { return costs.winograd(side, sizeof(std::int16_t)); };
+  const double direct = costs.direct(byte_advantage(), 1);
+  const auto serves = [&](Index side) {
+    return cost(side) < direct && cost(side) <= cost(2) && weights.depth <= kSafeDepth &&
+           stays_exact(weights, side);
   };
-  const std::vector<const GemmKernel*> kernels = gemm_kernels();
+  const Index side = serves(4) ? 4 : serves(2) ? 2 : 0;
+  if (side == 0) return nullptr;
   auto filters = std::make_unique<WinogradFilters>(
-      **std::ranges::find(kernels, Lane::i16x2, &GemmKernel::lane), shape, centred);
-  for (Index output = 0; output < shape.outputs; ++output) {
-    filters->scales.push_back(weights.scalings[output].scale);
-    std::int32_t& sum = filters->weight_sums.emplace_back(0);
-    for (Index k = 0; k < weights.depth; ++k) sum += centred(output, k);
-  }
+      word_kernel(), integer_winograd_transforms(word_kernel().isa, side), shape,
+      [&](Index output, Index k) { return centred_weight(weights, output, k); });
+  filters->terms = CentredTerms(weights);
   return filters;
 }
 
 }  // namespace bitwright
-#endif

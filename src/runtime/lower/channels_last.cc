@@ -11,8 +11,7 @@
 namespace bitwright {
 namespace {
 
-// The name of every Transpose that we add. Only these are moved: a model's own stay where its author put
-// them.
+// The name of every Transpose that we add.
 constexpr std::string_view kLayoutChange = "(layout change)";
 
 Node layout_change(std::string input, std::string output, Shape order) {
@@ -33,7 +32,13 @@ bool is_one_of(const Node& node, std::initializer_list<std::string_view> ops) {
 
 class Spreader {
  public:
-  Spreader(Editor& editor, const KnownTypes& types) : editor_(editor), types_(types) {}
+  Spreader(Editor& editor, const KnownTypes& types) : editor_(editor), types_(types) {
+    editor.for_each_node([&](const Node& node) {
+      const LayerSpec* const spec = layer_spec(node);
+      if (spec != nullptr && spec->kind != LayerKind::linear)
+        image_ranks_.insert(rank_of(spec->weights.values.shape()));
+    });
+  }
 
   void visit(const Node& node) {
     if (!node.has_output(0)) return;
@@ -49,16 +54,20 @@ class Spreader {
     if (node.is("ReduceMean")) return move_spatial_mean(node, rank);
     if (node.is("BatchNormalization")) return move_batch_norm(node, rank);
     if (is_one_of(node, {"Concat", "Split"})) return move_along_axis(node, rank);
+    if (is_one_of(node, {"Pad", "Resize", "Slice"})) return move_listed_axes(node, rank);
     if (is_elementwise(node)) move_elementwise(node, rank);
   }
 
  private:
-  // The value's rank, if it is one of our Transposes back to channels-first; otherwise 0.
+  // The value's rank, if it is a Transpose back to channels-first; otherwise 0. A model's own count only
+  // among convolutions of that rank, as in ConvNeXt. Elsewhere they stay where its author put them.
   Index moved_rank(const std::string& value) const {
     const Node* const node = editor_.producer(value, "Transpose");
-    if (node == nullptr || node->name != kLayoutChange) return 0;
+    if (node == nullptr) return 0;
     const auto order = node->get<Shape>("perm", {});
-    return order == to_channels_first(rank_of(order)) ? rank_of(order) : 0;
+    const Index rank = rank_of(order);
+    const bool moves = node->name == kLayoutChange || image_ranks_.contains(rank);
+    return moves && order == to_channels_first(rank) ? rank : 0;
   }
 
   bool is_one_number(const std::string& value) const {
@@ -191,6 +200,29 @@ class Spreader {
     finish_move(node, std::move(result), rank, node.outputs.size());
   }
 
+  // These name their axes, and their other operands follow that list.
+  void move_listed_axes(const Node& node, Index rank) {
+    constexpr std::size_t kAxes = 3;
+    std::optional<Shape> axes = all_axes(rank);
+    if (node.is("Resize")) {
+      axes = node.get<Shape>("axes", *axes);
+    } else if (node.is("Slice") || node.has_input(kAxes)) {
+      axes = node.has_input(kAxes) ? ints_in(editor_, node.inputs[kAxes]) : std::nullopt;
+    }
+    if (!axes || moved_rank(node.inputs[0]) != rank) return;
+    Shape places = normalize_axes(*axes, rank);
+    for (Index& axis : places) axis = to_channels_first(rank)[axis];
+    Node result = node;
+    result.inputs[0] = moved(node.inputs[0], rank);
+    if (node.is("Resize")) {
+      result.attributes.insert_or_assign("axes", places);
+    } else {
+      result.inputs.resize(std::max(result.inputs.size(), kAxes + 1));
+      result.inputs[kAxes] = editor_.add_constant("axes", Constant::ints(places));
+    }
+    finish_move(node, std::move(result), rank, 1);
+  }
+
   void move_elementwise(const Node& node, Index rank) {
     if (!std::ranges::all_of(node.inputs, [&](const std::string& input) { return can_move(input, rank); }))
       return;
@@ -201,8 +233,25 @@ class Spreader {
 
   Editor& editor_;
   const KnownTypes& types_;
+  std::set<Index> image_ranks_;                                      // of the convolutions
   std::map<std::pair<std::string, Shape>, std::string> transposes_;  // by source and order, to share them
 };
+
+// Tells a convolution the size of its result, which the Transpose after it gives under the model's own name.
+void note_result_sizes(Editor& editor, const KnownTypes& types, const Node& node) {
+  const LayerSpec* const spec = layer_spec(node);
+  if (spec == nullptr || spec->kind != LayerKind::conv) return;
+  const Node* const back = editor.sole_reader(node.outputs[0], "Transpose");
+  const auto type = back != nullptr ? types.find(back->outputs[0]) : types.end();
+  if (type == types.end()) return;
+  LayerSpec sized = *spec;
+  for (Index axis = 2; axis < type->second.rank(); ++axis) {
+    const std::optional<Index> size = type->second.shape[axis];
+    if (!size) return;
+    sized.result_sizes.push_back(*size);
+  }
+  editor.replace(node, layer_node(std::move(sized), node.inputs, node.outputs[0]));
+}
 
 }  // namespace
 
@@ -214,6 +263,7 @@ void replace_channels_last(Editor& editor, const Node& old, Node node, Index ran
 }
 
 void spread_channels_last(Editor& editor, const KnownTypes& types) {
+  editor.for_each_node([&](const Node& node) { note_result_sizes(editor, types, node); });
   Spreader spreader(editor, types);
   editor.for_each_node(
       [&](const Node& node) { with_context(describe(node), [&] { spreader.visit(node); }); });

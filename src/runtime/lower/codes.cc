@@ -1,11 +1,8 @@
 // Rewrites of QuantizeLinear and DequantizeLinear that leave every value as it was.
 #include <algorithm>
 #include <cmath>
-#include <numeric>
-#include <ranges>
 
 #include "graph/pattern.h"
-#include "ops/registry.h"
 #include "runtime/lower/codes.h"
 #include "runtime/program.h"
 
@@ -23,7 +20,11 @@ std::string unsigned_zero_point(Editor& editor, const Node& node, DType codes) {
 bool is_max_pool(const Node& node) { return node.domain == kRuntimeDomain && node.op == "MaxPool"; }
 
 // Quantizing is monotone, so it commutes with these.
-bool only_selects(const Node& node) { return node.is("Concat") || is_max_pool(node); }
+bool only_selects(const Node& node) {
+  return node.is("Concat") || is_max_pool(node) ||
+         (node.is("Resize") && node.get<std::string>("mode", "nearest") == "nearest" &&
+          node.get<std::string>("coordinate_transformation_mode", "") != "tf_crop_and_resize");
+}
 
 // A QuantizeLinear like `model`, which may ask for an arithmetic, on other operands.
 const Node& add_quantizing(Editor& editor, const Node& model, const std::string& hint,
@@ -46,6 +47,18 @@ void pool_codes(Editor& editor, const Node& pool) {
                  {dequantize->op, {pooled, dequantize->inputs[1], dequantize->inputs[2]}, pool.outputs});
 }
 
+// The mean of an image decodes its codes as it reads them.
+void average_codes(Editor& editor, const Node& pool) {
+  const Node* const dequantize = editor.producer(pool.inputs[0], "DequantizeLinear");
+  const std::optional<Scaling> scaling =
+      dequantize != nullptr ? unsigned_scaling(editor, *dequantize) : std::nullopt;
+  if (!scaling) return;
+  Node on_codes = pool;
+  on_codes.inputs = {dequantize->inputs[0]};
+  on_codes.attributes["scaling"] = Payload{*scaling};
+  editor.replace(pool, std::move(on_codes));
+}
+
 void hoist(Editor& editor, const Node& quantize, std::vector<const Node*>& pending) {
   const Node* const source = editor.producer(quantize.inputs[0]);
   const std::optional<Scaling> scaling = unsigned_scaling(editor, quantize);
@@ -55,51 +68,13 @@ void hoist(Editor& editor, const Node& quantize, std::vector<const Node*>& pendi
   }
   if (!only_selects(*source) || editor.sole_reader(quantize.inputs[0]) == nullptr) return;
   Node moved = *source;
-  for (std::string& input : moved.inputs) {
+  for (std::string& input : std::span(moved.inputs).first(moved.is("Resize") ? 1 : moved.inputs.size())) {
     pending.push_back(
         &add_quantizing(editor, quantize, input + "_codes", {input, quantize.inputs[1], quantize.inputs[2]}));
     input = pending.back()->outputs[0];
   }
   moved.outputs = quantize.outputs;
   editor.replace(quantize, std::move(moved));
-}
-
-// Whether the node maps each value on its own, with no operand that varies.
-bool maps_each_value(const Editor& editor, const Node& node) {
-  if (node.is("QuantizeLinear") || node.is("DequantizeLinear"))
-    return unsigned_scaling(editor, node).has_value();
-  return node.is("Relu");
-}
-
-// The nodes, first to last, that lead from uint8 codes to this QuantizeLinear's, one value at a time. It goes
-// on through earlier codes that nothing else needs.
-std::vector<const Node*> chain_from_codes(const Editor& editor, const Node& quantize) {
-  std::vector<const Node*> chain;
-  std::size_t complete = 0;
-  for (const Node* node = &quantize; node != nullptr && maps_each_value(editor, *node);
-       node = editor.producer(node->inputs[0])) {
-    chain.push_back(node);
-    if (!node->is("DequantizeLinear")) continue;
-    complete = chain.size();
-    if (editor.sole_reader(node->inputs[0]) == nullptr || editor.sole_reader(node->outputs[0]) == nullptr)
-      break;
-  }
-  return {chain.rend() - static_cast<Index>(complete), chain.rend()};
-}
-
-// What the chain's own operators make of each code.
-Tensor table_of(const Editor& editor, const std::vector<const Node*>& chain) {
-  Tensor values(DType::u8, {256});
-  std::iota(values.values<std::uint8_t>().begin(), values.values<std::uint8_t>().end(), 0);
-  for (const Node* node : chain) {
-    std::vector<Tensor> operands = {values};
-    for (std::size_t i = 1; i < node->inputs.size(); ++i)
-      operands.push_back(editor.constant(node->inputs[i])->load());
-    std::vector<const Tensor*> pointers;
-    for (const Tensor& operand : operands) pointers.push_back(&operand);
-    values = evaluate(*make_op(*find_standard_op(*node), *node), pointers).at(0);
-  }
-  return values;
 }
 
 }  // namespace
@@ -201,33 +176,13 @@ void use_unsigned_codes(Editor& editor, const KnownTypes& types) {
 void hoist_quantizing(Editor& editor) {
   editor.for_each_node([&](const Node& node) {
     if (is_max_pool(node)) return pool_codes(editor, node);
+    if (node.domain == kRuntimeDomain && node.op == "GlobalAveragePool") return average_codes(editor, node);
     for (std::vector<const Node*> pending = {&node}; !pending.empty();) {
       const Node& next = *pending.back();
       pending.pop_back();
       if (next.is("QuantizeLinear")) hoist(editor, next, pending);
     }
   });
-}
-
-void make_code_tables(Editor& editor) {
-  std::vector<std::string> results;
-  editor.for_each_node([&](const Node& node) {
-    if (node.is("QuantizeLinear")) results.push_back(node.outputs[0]);
-  });
-  // From the last, so that a chain is found whole.
-  for (const std::string& result : std::views::reverse(results)) {
-    const Node* const quantize = editor.producer(result);
-    const std::vector<const Node*> chain =
-        quantize != nullptr ? chain_from_codes(editor, *quantize) : std::vector<const Node*>();
-    if (chain.empty()) continue;
-    const std::string table = editor.add_constant(result + "_table", table_of(editor, chain));
-    const auto named = std::ranges::find_if(chain, [](const Node* node) { return node->is("Relu"); });
-    editor.replace(*quantize, {.op = "CodeTable",
-                               .inputs = {chain[0]->inputs[0], table},
-                               .outputs = {result},
-                               .name = named != chain.end() ? (*named)->name : "",
-                               .domain = std::string(kRuntimeDomain)});
-  }
 }
 
 }  // namespace bitwright
