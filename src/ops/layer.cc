@@ -263,6 +263,10 @@ FilterShape LayerSpec::shape() const {
   };
   result.is_dense_3x3 = kind == LayerKind::conv && sub_shape(sizes, 2, rank_of(sizes)) == Shape{3, 3} &&
                         all_ones(window.strides) && all_ones(window.dilations);
+  if (result_sizes.size() == 2) {
+    result.height = result_sizes[0];
+    result.width = result_sizes[1];
+  }
   return result;
 }
 

@@ -35,6 +35,7 @@ struct LayerSpec {
   LayerWeights weights;
   WindowAttributes window = {};
   Index groups = 1;
+  Shape result_sizes = {};    ///< of a convolution, along its spatial axes, if they are known to be fixed
   bool needs_matrix = false;  ///< the input must have rank 2, as Gemm's must
 
   LayerInputMode input_mode = LayerInputMode::floats;

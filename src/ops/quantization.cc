@@ -4,6 +4,7 @@
 #include <array>
 
 #include "formats/encode.h"
+#include "kernels/conv/codes.h"
 #include "kernels/vector/vector.h"
 #include "ops/cadence.h"
 #include "ops/cast.h"
@@ -176,9 +177,9 @@ class QuantizeLinear final : public LinearQuantization {
     }
     const DType precision = precision_.value_or(in.dtype(kScale));
     const ScaleLayout scale_layout = layout(in);
-    if (by_reciprocal_ && scale_layout.is_per_tensor() && dtype == DType::u8 && in.has(kZeroPoint) &&
+    if (scale_layout.is_per_tensor() && dtype == DType::u8 && in.has(kZeroPoint) &&
         in.dtype(0) == DType::f32 && in.dtype(kScale) == DType::f32 && precision == DType::f32) {
-      return {{{dtype, in.shape(0)}}, quantize_to_bytes};
+      return {{{dtype, in.shape(0)}}, [this](const Call& call) { quantize_to_bytes(call); }};
     }
     return {{{dtype, in.shape(0)}}, [this, precision, scale_layout](const Call& call) {
               scale_layout.run(call,
@@ -202,11 +203,11 @@ class QuantizeLinear final : public LinearQuantization {
     vector.combine(Operation::multiply, x, 1, reciprocals.data(), 1, quotients, n);
   }
 
-  static void quantize_to_bytes(const Call& call) {
+  void quantize_to_bytes(const Call& call) const {
+    const auto quantize = by_reciprocal_ ? vector_kernels().quantize : code_kernels().quantize;
     const Scaling scaling{*call.in<float>(kScale), *call.in<std::uint8_t>(kZeroPoint)};
     call.pool.run_ranges(call.inputs[0]->size(), 2 * kGrain, [&](Index begin, Index end) {
-      vector_kernels().quantize(call.in<float>(0) + begin, scaling, call.out<std::uint8_t>() + begin,
-                                end - begin);
+      quantize(call.in<float>(0) + begin, scaling, call.out<std::uint8_t>() + begin, end - begin);
     });
   }
 
@@ -235,6 +236,10 @@ class DequantizeLinear final : public LinearQuantization {
     in.require_dtype(kZeroPoint, in.dtype(0));
     const DType dtype = output_dtype(in.dtype(kScale));
     require_float_or_narrower(dtype);
+    if (layout(in).is_per_tensor() && in.dtype(0) == DType::u8 && in.has(kZeroPoint) &&
+        in.dtype(kScale) == DType::f32 && dtype == DType::f32) {
+      return {{{dtype, in.shape(0)}}, dequantize_bytes};
+    }
     return {{{dtype, in.shape(0)}}, [dtype, layout = layout(in)](const Call& call) {
               layout.run(call, [&](Index start, Index n, const float* scales, const float* zero_points) {
                 Block values;
@@ -244,6 +249,15 @@ class DequantizeLinear final : public LinearQuantization {
                 if (dtype != DType::f32) convert(DType::f32, y, 0, dtype, call.out(), start, n);
               });
             }};
+  }
+
+ private:
+  static void dequantize_bytes(const Call& call) {
+    call.pool.run_ranges(call.inputs[0]->size(), 2 * kGrain, [&](Index begin, Index end) {
+      const Scaling scaling{*call.in<float>(kScale), *call.in<std::uint8_t>(kZeroPoint)};
+      code_kernels().dequantize(call.in<std::uint8_t>(0) + begin, scaling, call.out<float>() + begin,
+                                end - begin);
+    });
   }
 };
 

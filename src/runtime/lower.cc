@@ -1,6 +1,7 @@
 #include "runtime/lower.h"
 
 #include "ops/attention.h"
+#include "ops/code_blend.h"
 #include "ops/code_table.h"
 #include "ops/normalized_codes.h"
 #include "ops/packed_matrix.h"
@@ -41,6 +42,7 @@ const LayerSpec* layer_spec(const Node& node) {
 std::vector<OpDef> fused_ops() {
   std::vector<OpDef> ops = channels_last_pooling_ops();
   ops.push_back({"Attention", make_attention, 3, kAnyNumber});
+  ops.push_back({"CodeBlend", make_code_blend, 2, 2});
   ops.push_back({"CodeTable", make_code_table, 2, 2});
   ops.push_back({"Conv", make_layer_op, 1, kLayerInputs});
   ops.push_back({"Linear", make_layer_op, 1, kLayerInputs});
@@ -73,6 +75,7 @@ Graph lower(Graph graph) {
   edit_graphs(graph, [&](Editor& editor) { fuse_attention_outputs(editor, types); });
   edit_graphs(graph, [&](Editor& editor) { fuse_epilogues(editor, types); });
   edit_graphs(graph, [&](Editor& editor) { emit_normalized_codes(editor, types); });
+  edit_graphs(graph, [](Editor& editor) { make_code_blends(editor); });
   edit_graphs(graph, [&](Editor& editor) { read_attention_in_place(editor, types); });
   return graph;
 }

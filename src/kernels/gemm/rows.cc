@@ -1,12 +1,11 @@
 #include "kernels/gemm/rows.h"
 
 #include <algorithm>
-#include <cstring>
 #include <numeric>
-#include <optional>
 
 #include "base/memory.h"
 #include "formats/encode.h"
+#include "kernels/conv/gather.h"
 #include "kernels/gemm/convert.h"
 
 namespace bitwright {
@@ -18,48 +17,6 @@ constexpr auto kLine = static_cast<Index>(kCacheLine);
 Index packed_stride(const GemmKernel& kernel, Index depth) {
   return (ceil_div(ceil_div(depth, values_per_step(kernel.lane)) * kLaneBytes, kLine) | 1) * kLine;
 }
-
-// Copies what the window covers at the cursor. Padding is filled with the code that stands for zero.
-class Gatherer {
- public:
-  Gatherer(const LeftOperand& left, Index depth, Index first_row)
-      : images_(left.data),
-        has_words_(left.dtype == DType::i16),
-        width_(left.window->axes[2]),
-        cursor_(*left.window, first_row),
-        pixel_bytes_(static_cast<Index>(byte_size(left.dtype, left.stride))),
-        tap_bytes_(static_cast<Index>(byte_size(left.dtype, depth / left.window->taps()))) {}
-
-  void copy_next(std::byte* row, int zero) {
-    const Index x = width_.position(cursor_.at(2), 0);
-    const bool lines_are_runs =
-        tap_bytes_ == pixel_bytes_ && width_.dilation == 1 && x >= 0 && x + width_.taps <= width_.input;
-    const auto copy = [&](Index pixel, Index offset, Index bytes) {
-      if (pixel == WindowCursor::kPadding && has_words_) {
-        std::fill_n(reinterpret_cast<std::int16_t*>(row), bytes / 2, zero);
-      } else if (pixel == WindowCursor::kPadding) {
-        std::memset(row, zero, bytes);
-      } else {
-        std::memcpy(row, images_ + (pixel + offset) * pixel_bytes_, bytes);
-      }
-      row += bytes;
-    };
-    if (lines_are_runs) {
-      cursor_.for_each_line([&](Index start) { copy(start, x, width_.taps * tap_bytes_); });
-    } else {
-      cursor_.for_each_tap([&](Index pixel) { copy(pixel, 0, tap_bytes_); });
-    }
-    cursor_.advance();
-  }
-
- private:
-  const std::byte* images_;
-  bool has_words_;
-  const WindowAxis& width_;
-  WindowCursor cursor_;
-  Index pixel_bytes_;
-  Index tap_bytes_;
-};
 
 }  // namespace
 
@@ -86,8 +43,10 @@ RowBlock RowPacker::pack_floats(const LeftOperand& left, Index first, Index rows
   const Index stride = left.stride * static_cast<Index>(sizeof(float));
   if (left.window == nullptr && left.make_row == nullptr && !narrows)
     return {left.data + first * stride, stride, nullptr};
-  std::optional<Gatherer> gatherer;
-  if (left.window != nullptr) gatherer.emplace(left, depth_, first);
+  if (left.window != nullptr && !narrows) {
+    gather_rows(left, depth_, first, rows, scratch, stride_);
+    return {scratch, stride_, nullptr};
+  }
 
   for (Index row = 0; row < rows; ++row) {
     std::byte* const packed = scratch + row * stride_;
@@ -95,8 +54,8 @@ RowBlock RowPacker::pack_floats(const LeftOperand& left, Index first, Index rows
     const std::byte* values = buffer;
     if (left.make_row != nullptr) {
       row_terms(scratch)[row] = {{(*left.make_row)(first + row, reinterpret_cast<float*>(buffer))}};
-    } else if (gatherer) {
-      gatherer->copy_next(buffer, 0);
+    } else if (left.window != nullptr) {
+      gather_rows(left, depth_, first + row, 1, buffer, 0);
     } else {
       values = left.data + (first + row) * stride;
     }
@@ -110,21 +69,18 @@ RowBlock RowPacker::pack_floats(const LeftOperand& left, Index first, Index rows
 
 RowBlock RowPacker::pack_words(const LeftOperand& left, Index first, Index rows, bool with_sums,
                                std::byte* scratch) const {
-  std::optional<Gatherer> gatherer;
-  if (left.window != nullptr) gatherer.emplace(left, depth_, first);
+  if (left.window != nullptr) gather_rows(left, depth_, first, rows, scratch, stride_);
   const std::int32_t lowest = left.row_format != nullptr ? code_range(*left.row_format).lowest : INT16_MIN;
 
   for (Index row = 0; row < rows; ++row) {
     auto* const codes = reinterpret_cast<std::int16_t*>(scratch + row * stride_);
     Scaling scaling = left.row_format == nullptr ? left.scaling_of(first + row) : Scaling{};
-    if (gatherer) {
-      gatherer->copy_next(reinterpret_cast<std::byte*>(codes), scaling.zero_point);
-    } else if (left.dtype == DType::f32) {
+    if (left.dtype == DType::f32) {
       const float* const values = reinterpret_cast<const float*>(left.data) + (first + row) * left.stride;
       if (left.row_format != nullptr)
         scaling = choose_scaling(*left.row_format, vector_kernels(kernel_->isa).range(values, depth_));
       convert_kernels(kernel_->isa).quantize_words(values, scaling, lowest, codes, depth_);
-    } else {
+    } else if (left.window == nullptr) {
       std::copy_n(reinterpret_cast<const std::int16_t*>(left.data) + (first + row) * left.stride, depth_,
                   codes);
     }
@@ -143,16 +99,15 @@ RowBlock RowPacker::pack_bytes(const LeftOperand& left, Index first, Index rows,
   const bool in_place = !widens && left.window == nullptr && left.dtype == DType::u8 &&
                         depth_ % kLaneBytes == 0 && left.stride % kLaneBytes == 0;
   RowTerms* const terms = row_terms(scratch);
-  std::optional<Gatherer> gatherer;
-  if (left.window != nullptr) gatherer.emplace(left, depth_, first);
+  if (left.window != nullptr) gather_rows(left, depth_, first, rows, scratch, stride_);
 
   for (Index row = 0; row < rows; ++row) {
     std::byte* const packed = scratch + row * stride_;
     auto* const buffer = reinterpret_cast<std::uint8_t*>(widens ? spare_row(scratch) : packed);
     const std::uint8_t* codes = buffer;
     Scaling scaling = left.row_format == nullptr ? left.scaling_of(first + row) : Scaling{};
-    if (gatherer) {
-      gatherer->copy_next(reinterpret_cast<std::byte*>(buffer), scaling.zero_point);
+    if (left.window != nullptr) {
+      if (widens) std::copy_n(reinterpret_cast<const std::uint8_t*>(packed), depth_, buffer);
     } else if (left.dtype == DType::f32) {
       const float* const values = reinterpret_cast<const float*>(left.data) + (first + row) * left.stride;
       if (left.row_format != nullptr)

@@ -28,7 +28,7 @@ void spread_channels_last(Editor& editor, const KnownTypes& types);
 /// it.
 void hoist_quantizing(Editor& editor);
 
-/// What maps each uint8 code to another, as a ReLU between two scalings does, becomes a table.
+/// What maps each uint8 code to another, as a ReLU or a SiLU between two scalings does, becomes a table.
 void make_code_tables(Editor& editor);
 
 /// Has each attention write the next linear layer's operand, where that is codes or the split operand.
@@ -37,6 +37,9 @@ void fuse_attention_outputs(Editor& editor, const KnownTypes& types);
 /// Gives each layer the bias, gate, residual, activation and quantizing that follow it, and the quantizing
 /// before it. On the way it calls `merge_layers`.
 void fuse_epilogues(Editor& editor, const KnownTypes& types);
+
+/// A sum or a product that is quantized, and that no layer took, becomes one step.
+void make_code_blends(Editor& editor);
 
 std::optional<Constant> constant_input(const Editor& editor, const Node& node, std::size_t i);
 
