@@ -7,9 +7,10 @@ namespace bitwright::cli {
 
 void compare_command(const Arguments& arguments) {
   ProgressLine progress;
+  if (!arguments.report.empty()) defer_signals();
   const Comparison result =
       compare(arguments.model, arguments.other, Data::from_path(arguments.input, arguments.images),
-              {.threads = arguments.threads, .progress = progress.callback()});
+              {.threads = arguments.threads, .progress = progress.callback(), .report = arguments.report});
   progress.erase();
 
   print_warnings(result.warnings);
@@ -22,9 +23,11 @@ void compare_command(const Arguments& arguments) {
   }
   fmt::print("{} against {}, on {}:\n", arguments.other, arguments.model, counted(result.samples, "sample"));
   print_accuracy("output", result.outputs);
-  if (result.layers.empty()) return;
-  fmt::print("\nAfter each layer, with the error of those before it:\n");
-  print_accuracy("layer", result.layers);
+  if (!result.layers.empty()) {
+    fmt::print("\nAfter each layer, with the error of those before it:\n");
+    print_accuracy("layer", result.layers);
+  }
+  if (!arguments.report.empty()) fmt::print("\nWrote the report {}\n", arguments.report);
 }
 
 }  // namespace bitwright::cli

@@ -22,8 +22,12 @@ class Cluster {
 
   /// One rank's messages to another arrive in order. Two ranks may send to each other at once.
   virtual void send(int to, const std::string& bytes) = 0;
-  /// The next message from any rank. It does not wait for one.
+  /// The next message from any rank. It does not wait for one. Once `quantize` has thrown on another rank,
+  /// this must throw too, or the ranks that are left would wait for ever.
   virtual std::optional<Message> receive() = 0;
+
+  /// Called on every rank when the shared work is done. No call follows, and rank 0 goes on alone to write.
+  virtual void finish() {}
 };
 
 }  // namespace bitwright

@@ -1,9 +1,12 @@
 #include <algorithm>
 
+#include "api/report_file.h"
+#include "base/float_mode.h"
 #include "bitwright/quantize.h"
 #include "quantize/accuracy.h"
 #include "quantize/annotate.h"
 #include "quantize/card_report.h"
+#include "report/regions.h"
 #include "runtime/engine.h"
 #include "runtime/load.h"
 
@@ -55,13 +58,10 @@ class Subject {
   }
 
  private:
-  static Graph with_watches(Graph graph, const std::vector<LayerResult>& layers) {
+  static Graph with_watches(const Graph& graph, const std::vector<LayerResult>& layers) {
     std::unordered_set<std::string> values;
     for (const LayerResult& layer : layers) values.insert(layer.value);
-    edit_nodes(graph, [&](Editor& editor, const Node& node) {
-      if (values.contains(node_id(node))) editor.add(watch(node_id(node), node_id(node)));
-    });
-    return graph;
+    return watching(graph, values);
   }
 
   std::string file_;
@@ -70,10 +70,8 @@ class Subject {
   TensorMap outputs_;
 };
 
-}  // namespace
-
-Comparison compare(const std::filesystem::path& reference, const std::filesystem::path& other,
-                   const Data& data, const CompareOptions& options) {
+Comparison compare_files(const std::filesystem::path& reference, const std::filesystem::path& other,
+                         const Data& data, const CompareOptions& options, ReportFile& page) {
   const Graph first = load_model(reference).graph;
   const Graph second = load_model(other).graph;
   for (const ValueInfo& output : first.outputs) {
@@ -105,6 +103,7 @@ Comparison compare(const std::filesystem::path& reference, const std::filesystem
       results.pop_front();
     });
     for (const auto& [name, tensor] : expected) output_meters[name].add(tensor, found.at(name));
+    page.offer(batch);
     comparison.samples += sample_count(first.inputs, batch);
     if (options.progress) options.progress("comparing", ++batches, total);
   });
@@ -116,6 +115,23 @@ Comparison compare(const std::filesystem::path& reference, const std::filesystem
     const AccuracyMeter& meter = layer_meters[layer.value];
     if (!meter.is_empty() && !meter.shapes_differed()) comparison.layers.push_back(meter.result(layer.name));
   }
+  return comparison;
+}
+
+}  // namespace
+
+Comparison compare(const std::filesystem::path& reference, const std::filesystem::path& other,
+                   const Data& data, const CompareOptions& options) {
+  const FloatScope standard_floats;
+  if (!options.report.empty()) {
+    for (const std::filesystem::path& model : {reference, other})
+      require_distinct({{"a model to compare", model}, {"the report", options.report}});
+    require_writable(options.report);
+  }
+  ReportFile page(options.report, options.threads, options.progress);
+  Comparison comparison = compare_files(reference, other, data, options, page);
+  page.write(reference, other, comparison);
+  page.commit();
   return comparison;
 }
 

@@ -67,6 +67,7 @@ void Checkpoint::take_up(const JobIdentity& identity) {
   if (fstat(descriptor_, &status) != 0) fail_to("read");
   if (!S_ISREG(status.st_mode)) fail("{}: this is not a regular file", name_);
   size_ = status.st_size;
+  is_new_and_empty_ = size_ == 0;
 
   const Bytes opening = Bytes(kCheckpointHeading) + as_record(identity_bytes(identity));
   const Bytes found = read(0, std::min<std::uint64_t>(size_, opening.size()));
@@ -96,11 +97,16 @@ std::optional<Bytes> Checkpoint::find(const Key& key) const {
 }
 
 void Checkpoint::record(const Key& key, std::string_view result) {
+  is_new_and_empty_ = false;
   append(as_record(to_bytes(key).append(result)));
   const auto now = std::chrono::steady_clock::now();
   if (now - flushed_at_ < kFlushInterval) return;
   if (fdatasync(descriptor_) != 0) fail_to("write");
   flushed_at_ = now;
+}
+
+void Checkpoint::remove_if_new_and_empty() const {
+  if (is_new_and_empty_) unlink(name_.c_str());
 }
 
 Bytes Checkpoint::read(std::uint64_t offset, std::uint64_t size) const {

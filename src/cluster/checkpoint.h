@@ -38,6 +38,9 @@ class Checkpoint {
   std::optional<Bytes> find(const Key& key) const;
   void record(const Key& key, std::string_view result);
 
+  /// After bad input. The file would otherwise refuse the corrected job, with no work to show for it.
+  void remove_if_new_and_empty() const;
+
  private:
   void take_up(const JobIdentity& identity);
   Bytes read(std::uint64_t offset, std::uint64_t size) const;
@@ -48,6 +51,7 @@ class Checkpoint {
   std::string name_;
   int descriptor_;
   std::uint64_t size_ = 0;
+  bool is_new_and_empty_ = false;
   std::map<Key, std::uint64_t> offsets_;
   std::chrono::steady_clock::time_point flushed_at_ = std::chrono::steady_clock::now();
 };

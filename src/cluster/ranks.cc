@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <thread>
+#include <utility>
 
 #include "base/error.h"
 
@@ -47,13 +48,16 @@ void Ranks::check() {
   if (!is_alone()) sort_arrivals();
 }
 
-void Ranks::abandon(std::string_view message) {
-  if (cluster_ == nullptr) return;
-  if (cluster_->rank() == 0) {
-    for (int other = 1; other < cluster_->size(); ++other) send(other, Kind::failure, Bytes(message));
-  } else if (!was_told_of_failure_) {
-    send(0, Kind::failure, text("rank {}: {}", cluster_->rank(), message));
+void Ranks::disband() {
+  if (is_alone()) return;
+  const bool stays = is_first();
+  if (stays) {
+    for (int other = 1; other < size(); ++other) await(other, Kind::finished);
+  } else {
+    send(0, Kind::finished, {});
   }
+  std::exchange(cluster_, nullptr)->finish();
+  if (!stays) throw Dismissed();
 }
 
 void Ranks::send(int to, Kind kind, Bytes bytes) {
@@ -62,14 +66,8 @@ void Ranks::send(int to, Kind kind, Bytes bytes) {
 }
 
 void Ranks::sort_arrivals() {
-  while (std::optional<Cluster::Message> message = cluster_->receive()) {
-    if (message->bytes.back() == static_cast<char>(Kind::failure)) {
-      was_told_of_failure_ = true;
-      message->bytes.pop_back();
-      throw Error(message->bytes);
-    }
+  while (std::optional<Cluster::Message> message = cluster_->receive())
     arrived_.at(message->from).push_back(std::move(message->bytes));
-  }
 }
 
 std::optional<Bytes> Ranks::poll(int from, Kind kind) {

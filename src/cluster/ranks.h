@@ -36,14 +36,16 @@ class Ranks {
   /// Throws if another rank has failed, as every call that waits does. For long loops that make no such call.
   void check();
 
-  /// Tells the other ranks that this one has failed, so that they throw too. No call may follow.
-  void abandon(std::string_view message);
+  /// Ends the shared work, before anything is written. Rank 0 goes on as the only rank, so that no other's
+  /// death can cut its file short. The others throw `Dismissed`.
+  void disband();
+  struct Dismissed {};
 
  private:
   friend class Trials;
 
   /// A message's last byte. Messages pass only between rank 0 and another.
-  enum class Kind : char { gathered, broadcast, assignment, result, failure };
+  enum class Kind : char { gathered, broadcast, assignment, result, finished };
 
   bool is_alone() const { return cluster_ == nullptr || in_trial_; }
   void send(int to, Kind kind, Bytes bytes);
@@ -55,7 +57,6 @@ class Ranks {
   std::function<void()> while_waiting_;
   std::vector<std::deque<Bytes>> arrived_;  // by sender
   bool in_trial_ = false;
-  bool was_told_of_failure_ = false;
 };
 
 /// Sleeps between two looks for a message: briefly at first, when one is likeliest, then for longer.

@@ -144,9 +144,7 @@ Bytes Trials::once(std::string_view stage, FunctionRef<Bytes()> run) {
   ranks_.gather({});  // so that no rank is still busy while this one measures
   if (!ranks_.is_first()) return ranks_.broadcast({});
   std::optional<Bytes> result = checkpoint_ != nullptr ? checkpoint_->find(key) : std::nullopt;
-  if (result) {
-    ++resumed_;
-  } else {
+  if (!result) {
     result = run_alone([&](std::int64_t) { return run(); }, 0);
     if (checkpoint_ != nullptr) checkpoint_->record(key, *result);
   }
@@ -171,7 +169,6 @@ Bytes Trials::run_alone(Run run, std::int64_t trial) {
 
 std::vector<Bytes> Trials::lead(std::string_view stage, std::uint64_t question, std::int64_t count, Run run) {
   Dealer dealer(*this, question, count);
-  resumed_ += dealer.done();
   const auto is_finished = [&] {
     const std::int64_t done = dealer.done();
     if (progress_) progress_(stage, done, count);

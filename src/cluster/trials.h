@@ -31,9 +31,6 @@ class Trials {
   /// For what differs from run to run, such as a time: rank 0 computes it while the others sleep.
   Bytes once(std::string_view stage, FunctionRef<Bytes()> run);
 
-  /// How many results came from the checkpoint, on rank 0.
-  std::int64_t resumed() const { return resumed_; }
-
  private:
   class Dealer;
 
@@ -46,7 +43,6 @@ class Trials {
   Checkpoint* checkpoint_;
   OnProgress progress_;
   std::uint64_t calls_ = 0;
-  std::int64_t resumed_ = 0;
 };
 
 }  // namespace bitwright

@@ -1,0 +1,44 @@
+// The HTML report of `quantize` or `compare`, from the check of its path to its place on the disk.
+#pragma once
+
+#include "base/file.h"
+#include "bitwright/quantize.h"
+
+namespace bitwright {
+
+/// With an empty path, every call does nothing.
+class ReportFile {
+ public:
+  /// It puts nothing on the disk before `write`, so call `require_writable` before any long work.
+  ReportFile(std::filesystem::path path, int threads, Progress progress)
+      : path_(std::move(path)), threads_(threads), progress_(std::move(progress)) {}
+
+  /// Layers are measured on the first few of the batches that accuracy was.
+  void offer(const Batch& batch);
+
+  /// `written` is the model as it waits to be moved into place, under its final name.
+  void write(const std::filesystem::path& source, const std::filesystem::path& written, const Report& report);
+  void write(const std::filesystem::path& reference, const std::filesystem::path& other,
+             const Comparison& comparison);
+
+  /// Until this, a file that was at the path is as it was.
+  void commit() const;
+
+ private:
+  class Writer;
+
+  std::filesystem::path path_;
+  int threads_;
+  Progress progress_;
+  std::vector<Batch> batches_;
+  std::size_t batch_bytes_ = 0;
+  std::optional<StagingFolder> staging_;
+};
+
+/// Throws unless a file can be written at `path`, and leaves nothing there.
+void require_writable(const std::filesystem::path& path);
+
+/// Throws if two paths are one file. Each comes with its part in the job, such as "the report".
+void require_distinct(const std::vector<std::pair<std::string_view, std::filesystem::path>>& files);
+
+}  // namespace bitwright
