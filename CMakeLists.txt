@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(bitwright VERSION 0.1.0 LANGUAGES CXX)
 
 option(BITWRIGHT_CLI "Build the bitwright executable" ON)
+option(BITWRIGHT_MPI "Let the executable run under mpirun, if MPI is found" ON)
 option(BITWRIGHT_PYTHON "Build the Python package, importable from python/ in the build folder" OFF)
 option(BITWRIGHT_TESTS "Build the C++ tests and examples" OFF)
 option(BITWRIGHT_BENCH "Build the programs that the benchmarks run" OFF)
@@ -27,8 +28,9 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=
 
 include(cmake/Dependencies.cmake)
 include(cmake/EmbedPlans.cmake)
-embed_toml(${PROJECT_SOURCE_DIR}/plans ${PROJECT_BINARY_DIR}/generated/builtin_plans.inc)
-embed_toml(${PROJECT_SOURCE_DIR}/devices ${PROJECT_BINARY_DIR}/generated/builtin_devices.inc)
+embed_files(${PROJECT_SOURCE_DIR}/plans .toml ${PROJECT_BINARY_DIR}/generated/builtin_plans.inc)
+embed_files(${PROJECT_SOURCE_DIR}/devices .toml ${PROJECT_BINARY_DIR}/generated/builtin_devices.inc)
+embed_files(${PROJECT_SOURCE_DIR}/src/report/page "" ${PROJECT_BINARY_DIR}/generated/report_page.inc)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.cc)
 add_library(bitwright STATIC ${library_sources})

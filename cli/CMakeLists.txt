@@ -6,6 +6,17 @@ target_compile_definitions(bitwright_cli PRIVATE FMT_HEADER_ONLY)
 target_compile_options(bitwright_cli PRIVATE -O0)
 set_target_properties(bitwright_cli PROPERTIES OUTPUT_NAME bitwright RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
+# Only the executable knows MPI, and a wheel's must run where there is none.
+if(BITWRIGHT_MPI AND NOT SKBUILD)
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI QUIET COMPONENTS CXX)
+  if(MPI_FOUND)
+    target_link_libraries(bitwright_cli PRIVATE MPI::MPI_CXX)
+    target_link_options(bitwright_cli PRIVATE LINKER:--as-needed)
+    target_compile_definitions(bitwright_cli PRIVATE BITWRIGHT_MPI)
+  endif()
+endif()
+
 if(SKBUILD)
   install(TARGETS bitwright_cli DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
 else()

@@ -17,6 +17,9 @@ struct Arguments {
   std::string input;
   std::string calib;
   std::string eval;
+  std::string report;
+  std::string checkpoint;
+  Cluster* cluster = nullptr;  ///< set by `quantize_on_ranks`
   ImageOptions images;
   int threads = 0;
   bool profile = false;

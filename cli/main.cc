@@ -5,6 +5,7 @@
 #include "commands.h"
 #include "json.h"
 #include "progress.h"
+#include "ranks.h"
 
 namespace bitwright::cli {
 namespace {
@@ -88,8 +89,9 @@ class Subcommand {
 void add_subcommands(CLI::App& app, Arguments& args) {
   const std::string plan_at_load = "Apply a plan that needs no data to a float model";
   const std::string target = "The card to estimate for: wormhole, blackhole or a file (default: the plan's)";
+  const std::string report = "Also write a report, as one HTML file that needs no network";
 
-  Subcommand(app, args, quantize_command, "quantize",
+  Subcommand(app, args, quantize_on_ranks, "quantize",
              "Write a smaller, faster model, and measure what it lost", R"(
   bitwright quantize model.onnx -o small.onnx
   bitwright quantize model.onnx -o small.onnx --calib calib.npz --eval test.npz
@@ -101,6 +103,9 @@ void add_subcommands(CLI::App& app, Arguments& args) {
       .option("--calib", args.calib, "DATA", "Samples that set the activations' scales")
       .option("--eval", args.eval, "DATA", "Samples on which to measure accuracy")
       .option("--target", args.target, "NAME|FILE", target)
+      .option("--report", args.report, "OUT.html", report)
+      .option("--checkpoint", args.checkpoint, "FILE",
+              "Record the work here; the same command resumes from it")
       .computes();
 
   Subcommand(app, args, run_command, "run", "Run a model, and save its outputs", R"(
@@ -117,6 +122,7 @@ void add_subcommands(CLI::App& app, Arguments& args) {
       .required("MODEL", args.model, "", "The reference model")
       .required("OTHER", args.other, "", "The model to measure")
       .required("--input", args.input, "DATA", "Samples to run through both")
+      .option("--report", args.report, "OUT.html", report)
       .computes();
 
   Subcommand(app, args, bench_command, "bench", "Measure latency and memory", R"(
@@ -186,7 +192,7 @@ Exit status: 0 done, 1 bad input or failure, 2 wrong usage.)");
 }  // namespace bitwright::cli
 
 int main(int argc, char** argv) {
-  const int status = bitwright::cli::run(argc, argv);
+  const int status = bitwright::cli::settle_with_ranks(bitwright::cli::run(argc, argv));
   bitwright::cli::raise_deferred_signal();
   return status;
 }

@@ -1,14 +1,16 @@
-# Writes `output`: one C++ initializer {name, TOML text} for each file under `folder`, sorted by name.
+# Writes `output`: one C++ initializer {name, text} for each file <name><suffix> under `folder`, sorted by name.
 # Adding or editing a file makes the next build configure again.
-function(embed_toml folder output)
-  file(GLOB_RECURSE names CONFIGURE_DEPENDS RELATIVE ${folder} ${folder}/*.toml)
-  list(TRANSFORM names REPLACE "\\.toml$" "")
+function(embed_files folder suffix output)
+  file(GLOB_RECURSE names CONFIGURE_DEPENDS RELATIVE ${folder} ${folder}/*${suffix})
+  if(suffix)
+    list(TRANSFORM names REPLACE "\\${suffix}$" "")
+  endif()
   list(SORT names)
   set(initializers "")
   foreach(name IN LISTS names)
-    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${folder}/${name}.toml)
-    file(READ ${folder}/${name}.toml toml)
-    string(APPEND initializers "{\"${name}\", R\"toml(${toml})toml\"},\n")
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${folder}/${name}${suffix})
+    file(READ ${folder}/${name}${suffix} text)
+    string(APPEND initializers "{\"${name}\", R\"toml(${text})toml\"},\n")
   endforeach()
   file(CONFIGURE OUTPUT ${output} CONTENT "@initializers@" @ONLY)
 endfunction()

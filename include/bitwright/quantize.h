@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "bitwright/cluster.h"
 #include "bitwright/data.h"
 #include "bitwright/search.h"
 #include "bitwright/tenstorrent.h"
@@ -51,8 +52,11 @@ struct QuantizeOptions {
   std::string target;
   /// If there is any, the cheapest plan that meets them all is searched for, in place of `plan`.
   std::vector<Budget> budget;
-  std::string minimize;             ///< "latency" or "size"; empty for the target's usual one
-  std::filesystem::path save_plan;  ///< where to write the plan that was used
+  std::string minimize;              ///< "latency" or "size"; empty for the target's usual one
+  std::filesystem::path save_plan;   ///< where to write the plan that was used
+  std::filesystem::path report;      ///< an HTML file to write; empty for none
+  std::filesystem::path checkpoint;  ///< records the work as it is done; the same job resumes from it
+  Cluster* cluster = nullptr;        ///< the ranks that make this same call; only rank 0 writes and reports
 };
 
 /// The result of `quantize`. Accuracy comes from loading the written file and running it.
@@ -77,6 +81,7 @@ Report quantize(const std::filesystem::path& model, const std::filesystem::path&
 struct CompareOptions {
   int threads = 0;
   Progress progress;
+  std::filesystem::path report;  ///< an HTML file to write; empty for none
 };
 
 struct Comparison {

@@ -22,6 +22,8 @@ def quantize(
     calib: Data | None = None,
     eval: Data | None = None,
     target: StrPath = "",
+    report: StrPath | None = None,
+    checkpoint: StrPath | None = None,
     images: ImageOptions | None = None,
     threads: int = 0,
     progress: Progress | None = None,
@@ -34,6 +36,8 @@ def quantize(
             an iterable of such dicts (read once, one at a time), or ONNX Runtime's CalibrationDataReader.
         eval: samples on which to measure accuracy, in the same forms.
         target: the card to estimate for: "wormhole", "blackhole" or a device file. By default, the plan's.
+        report: an HTML file to write, which needs no network to be read.
+        checkpoint: a file that records the work as it is done. The same call resumes from it.
         images: how to prepare the files of an image folder.
         threads: 0 uses every core that the process may run on.
         progress: called with (stage, done, total), where total is 0 if it is not known.
@@ -42,12 +46,21 @@ def quantize(
     calib_data = None if calib is None else to_data(calib, images)
     eval_data = None if eval is None else to_data(eval, images)
     native = _core.quantize(
-        model, output, os.fspath(plan), calib_data, eval_data, threads, progress, os.fspath(target)
+        model,
+        output,
+        os.fspath(plan),
+        calib_data,
+        eval_data,
+        threads,
+        progress,
+        os.fspath(target),
+        report,
+        checkpoint,
     )
-    report = copy_record(Report, native)
-    for message in report.warnings:
+    result = copy_record(Report, native)
+    for message in result.warnings:
         warnings.warn(message, stacklevel=2)
-    return report
+    return result
 
 
 def compare(
@@ -55,12 +68,14 @@ def compare(
     other: StrPath,
     data: Data,
     *,
+    report: StrPath | None = None,
     images: ImageOptions | None = None,
     threads: int = 0,
     progress: Progress | None = None,
 ) -> Comparison:
     """Runs both models on `data`, with `reference` as the truth. The arguments are as for `quantize`."""
-    return copy_record(Comparison, _core.compare(reference, other, to_data(data, images), threads, progress))
+    native = _core.compare(reference, other, to_data(data, images), threads, progress, report)
+    return copy_record(Comparison, native)
 
 
 def inspect(model: StrPath, *, plan: StrPath | None = None, target: StrPath = "") -> ModelSummary:

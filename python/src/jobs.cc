@@ -25,20 +25,25 @@ Data data_from_path(const fs::path& path, int resize, int crop, std::vector<floa
 
 Report run_quantize(const fs::path& model, const fs::path& output, const std::string& plan,
                     const std::optional<Data>& calib, const std::optional<Data>& eval, int threads,
-                    const std::optional<Progress>& progress, const std::string& target) {
+                    const std::optional<Progress>& progress, const std::string& target,
+                    const std::optional<fs::path>& report, const std::optional<fs::path>& checkpoint) {
   return quantize(model, output,
                   {.plan = plan,
                    .calib = calib,
                    .eval = eval,
                    .threads = threads,
                    .progress = interruptible(progress.value_or(nullptr)),
-                   .target = target});
+                   .target = target,
+                   .report = report.value_or(""),
+                   .checkpoint = checkpoint.value_or("")});
 }
 
 Comparison run_compare(const fs::path& reference, const fs::path& other, const Data& data, int threads,
-                       const std::optional<Progress>& progress) {
+                       const std::optional<Progress>& progress, const std::optional<fs::path>& report) {
   return compare(reference, other, data,
-                 {.threads = threads, .progress = interruptible(progress.value_or(nullptr))});
+                 {.threads = threads,
+                  .progress = interruptible(progress.value_or(nullptr)),
+                  .report = report.value_or("")});
 }
 
 void bind_reports(nb::module_& module) {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "api/job.h"
+#include "api/report_file.h"
 #include "base/file.h"
 #include "io/onnx.h"
 #include "quantize/accuracy.h"
@@ -101,25 +103,30 @@ class Evaluation {
 
 class Quantization {
  public:
-  Quantization(const std::filesystem::path& source, const QuantizeOptions& options)
+  Quantization(const std::filesystem::path& source, const QuantizeOptions& options, Trials& trials)
       : options_(options),
+        trials_(trials),
         file_(source.string()),
         plan_(load_plan(options.plan)),
         card_(find_target(options.target)),
         pool_(options.threads),
-        source_(load_model(source)) {}
+        source_(load_model(source)),
+        page_(options.report, options.threads, options.progress) {}
 
   Report write(const std::filesystem::path& output) && {
-    const StagingFolder staging = with_context(output.string(), [&] { return StagingFolder(output); });
     report_.plan = plan_.name;
     report_.source_bytes = source_.file_bytes;
     const Model model = with_context(file_, [&] { return make_model(); });
+    trials_.ranks().disband();
+    const StagingFolder staging = with_context(output.string(), [&] { return StagingFolder(output); });
     report_progress("writing", 0, 0);
     report_.output_bytes = with_context(output.string(), [&] { return write_onnx(model, staging.file()); });
     Model written = load_model(staging.file());
     with_context(file_, [&] { evaluate(std::move(written.graph)); });
     report_.tenstorrent = report_for_card(prepared_, annotations_, card_, sample_, report_.warnings);
+    page_.write(file_, staging.file(), report_);
     staging.commit();
+    page_.commit();
     return std::move(report_);
   }
 
@@ -193,6 +200,7 @@ class Quantization {
       if (sample_.empty()) sample_ = batch.arrays;
       evaluation.run_reference(batch);
       evaluation.run_written(batch);
+      page_.offer(batch);
     };
     if (options_.eval) {
       report_.measured_on = "evaluation samples";
@@ -202,7 +210,10 @@ class Quantization {
       std::ranges::for_each(kept_.batches(), measure);
     } else {
       report_.measured_on = "made-up inputs";
-      if (const std::optional<Batch> batch = made_up_batch(evaluation)) evaluation.run_written(*batch);
+      if (const std::optional<Batch> batch = made_up_batch(evaluation)) {
+        evaluation.run_written(*batch);
+        page_.offer(*batch);
+      }
     }
     evaluation.fill(report_);
   }
@@ -224,11 +235,13 @@ class Quantization {
   }
 
   const QuantizeOptions& options_;
+  Trials& trials_;
   std::string file_;
   Plan plan_;
   std::optional<Card> card_;
   ThreadPool pool_;
   Model source_;
+  ReportFile page_;
   Graph prepared_;  // the float graph that the rules see
   Annotations annotations_;
   KeptBatches kept_;
@@ -240,11 +253,9 @@ class Quantization {
 
 Report quantize(const std::filesystem::path& model, const std::filesystem::path& output,
                 const QuantizeOptions& options) {
-  std::error_code absent;
-  if (std::filesystem::equivalent(model, output, absent)) {
-    fail("{}: this is the model to quantize; name another file to write", output.string());
-  }
-  return Quantization(model, options).write(output);
+  return run_job(model, output, options, [&](const QuantizeOptions& own, Trials& trials) {
+    return Quantization(model, own, trials).write(output);
+  });
 }
 
 }  // namespace bitwright
