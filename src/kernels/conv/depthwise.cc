@@ -18,8 +18,8 @@ HWY_BEFORE_NAMESPACE();
 namespace bitwright::HWY_NAMESPACE {
 namespace {
 
-// Sums that are held in registers at once. With a weight they fit in the 16 of AVX2.
-constexpr int kMostPixels = 14;
+// Sums that are held in registers at once, beside three weights and an input.
+constexpr int kMostPixels = HWY_TARGET == HWY_AVX2 ? 12 : 14;
 // 256 products of a code and a centred weight stay below 2^24, where floats hold every integer.
 constexpr Index kExactTaps = 256;
 
@@ -35,9 +35,14 @@ HWY_INLINE Ints to_whole_numbers(Floats values) {
 }
 
 template <class Input, class Count>
-HWY_INLINE void fill_with(const TileFill job, Count count) {
+HWY_INLINE void fill_with(const TileFill& job, Count count) {
+  // Copies, which the stores cannot change.
+  const std::byte* const* const pixels = job.pixels;
+  const Index channel = job.first_channel;
+  const Index size = job.count;
+  float* const tile = job.tile;
   const auto pixel = [&](Index i) HWY_ATTR {
-    const auto values = load(reinterpret_cast<const Input*>(job.pixels[i]) + job.first_channel, count);
+    const auto values = load(reinterpret_cast<const Input*>(pixels[i]) + channel, count);
     if constexpr (std::is_same_v<Input, float>) {
       return values;
     } else {
@@ -45,15 +50,15 @@ HWY_INLINE void fill_with(const TileFill job, Count count) {
     }
   };
 #pragma GCC unroll 4
-  for (Index i = 0; i < job.count; ++i) store(pixel(i), job.tile + i * kLanes);
+  for (Index i = 0; i < size; ++i) store(pixel(i), tile + i * kLanes);
   if (job.sources == nullptr) return;
   // The first plane holds the channels as they came, so it is made last.
   for (Index plane = job.planes - 1; plane >= 0; --plane) {
     const auto order = hn::SetTableIndices(kFloats, job.sources + plane * kLanes);
-    float* const target = job.tile + plane * job.count * kLanes;
+    float* const target = tile + plane * size * kLanes;
 #pragma GCC unroll 4
-    for (Index i = 0; i < job.count * kLanes; i += kLanes)
-      store(hn::TableLookupLanes(load(job.tile + i), order), target + i);
+    for (Index i = 0; i < size * kLanes; i += kLanes)
+      store(hn::TableLookupLanes(load(tile + i), order), target + i);
   }
 }
 
@@ -63,38 +68,58 @@ template <class Input>
   fill_with<Input>(job, job.channels);
 }
 
-// Taps [first, end) of kPixels pixels of one line. `put(i, sums)` takes the results.
-template <int kPixels, class Put>
-HWY_INLINE void sum_taps(const TileSums& job, const float* tile, Index first, Index end, const Put& put) {
-  Floats sums[kPixels];
-#pragma GCC unroll 14
-  for (Floats& sum : sums) sum = splat(0);
-  for (Index tap = first; tap < end; ++tap) {
-    const Floats weight = load(job.weights + tap * kLanes);
-    const float* const inputs = tile + job.offsets[tap];
-#pragma GCC unroll 14
-    for (int i = 0; i < kPixels; ++i) sums[i] = hn::MulAdd(load(inputs + i * kLanes), weight, sums[i]);
+// kTaps taps that read neighbouring vectors, so that each load serves them all.
+template <int kTaps, int kPixels>
+HWY_INLINE void add_taps(const float* inputs, const float* weights, Floats (&sums)[kPixels]) {
+  Floats factors[kTaps];
+#pragma GCC unroll 3
+  for (int tap = 0; tap < kTaps; ++tap) factors[tap] = load(weights + tap * kLanes);
+#pragma GCC unroll 16
+  for (int i = 0; i < kPixels + kTaps - 1; ++i) {
+    Floats input = load(inputs + i * kLanes);
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+    if constexpr (kTaps > 1) asm("" : "+v"(input.raw));  // or GCC would load it again for each tap
+#endif
+#pragma GCC unroll 3
+    for (int tap = 0; tap < kTaps; ++tap) {
+      if (i >= tap && i - tap < kPixels) sums[i - tap] = hn::MulAdd(input, factors[tap], sums[i - tap]);
+    }
   }
-#pragma GCC unroll 14
-  for (int i = 0; i < kPixels; ++i) put(i, sums[i]);
 }
 
-// kPixels pixels from `x` on, in every line.
+// kPixels pixels from `x` on, in every line. Each sum takes its taps in order.
 template <class Sum, int kPixels>
-[[gnu::flatten, gnu::noinline]] void sum_strip(const TileSums job, Index x) {
-  for (Index line = 0; line < job.lines; ++line) {
-    const float* const tile = job.tile + line * job.line_stride + x * kLanes;
-    Sum* const start = reinterpret_cast<Sum*>(job.sums) + (line * job.width + x) * job.pixel_stride;
-    const auto place = [&](int i) { return start + i * job.pixel_stride; };
-    if constexpr (std::is_same_v<Sum, float>) {
-      sum_taps<kPixels>(job, tile, 0, job.taps, [&](int i, Floats sums) HWY_ATTR { store(sums, place(i)); });
-    } else {
-      sum_taps<kPixels>(job, tile, 0, std::min(job.taps, kExactTaps),
-                        [&](int i, Floats sums) HWY_ATTR { store(to_whole_numbers(sums), place(i)); });
-      for (Index tap = kExactTaps; tap < job.taps; tap += kExactTaps) {
-        sum_taps<kPixels>(job, tile, tap, std::min(job.taps, tap + kExactTaps),
-                          [&](int i, Floats sums)
-                              HWY_ATTR { store(hn::Add(to_whole_numbers(sums), load(place(i))), place(i)); });
+[[gnu::flatten, gnu::noinline]] void sum_strip(const TileSums& job, Index x) {
+  const Index* const offsets = job.offsets;
+  const Index stride = job.pixel_stride;
+  const Index most_taps = std::is_same_v<Sum, float> ? job.taps : kExactTaps;
+  for (Index first = 0; first < job.taps; first += most_taps) {
+    const Index end = std::min(first + most_taps, job.taps);
+    for (Index line = 0; line < job.lines; ++line) {
+      const float* const tile = job.tile + line * job.line_stride + x * kLanes;
+      Floats sums[kPixels];
+#pragma GCC unroll 14
+      for (Floats& sum : sums) sum = splat(0);
+      for (Index tap = first; tap < end;) {
+        const bool is_three = job.joined[tap] != 0 && tap + 3 <= end;
+        if (is_three) {
+          add_taps<3>(tile + offsets[tap], job.weights + tap * kLanes, sums);
+        } else {
+          add_taps<1>(tile + offsets[tap], job.weights + tap * kLanes, sums);
+        }
+        tap += is_three ? 3 : 1;
+      }
+      Sum* const place = reinterpret_cast<Sum*>(job.sums) + (line * job.width + x) * stride;
+      if constexpr (std::is_same_v<Sum, float>) {
+#pragma GCC unroll 14
+        for (int i = 0; i < kPixels; ++i) store(sums[i], place + i * stride);
+      } else if (first == 0) {
+#pragma GCC unroll 14
+        for (int i = 0; i < kPixels; ++i) store(to_whole_numbers(sums[i]), place + i * stride);
+      } else {
+#pragma GCC unroll 14
+        for (int i = 0; i < kPixels; ++i)
+          store(hn::Add(to_whole_numbers(sums[i]), load(place + i * stride)), place + i * stride);
       }
     }
   }
@@ -201,14 +226,16 @@ struct Tiling {
     Tiling tiling{window, TiledAxis(height, bands), columns};
     tiling.grid.axes = {{{.output = depth.output}, {.output = bands}, {.output = columns.tiles()}}};
     tiling.slots = depth.taps * tiling.lines.count() * columns.count();
-    for (Index z = 0; z < depth.taps; ++z) {
+    std::vector<Index>& offsets = tiling.offsets;
+    for (Index z = 0; z < planes * depth.taps; ++z) {
       for (const Index y : tiling.lines.starts) {
-        for (const Index x : columns.starts) {
-          const Index slot = (z * tiling.lines.count() + y) * columns.count() + x;
-          for (Index plane = 0; plane < planes; ++plane)
-            tiling.offsets.push_back((plane * tiling.slots + slot) * lanes);
-        }
+        for (const Index x : columns.starts)
+          offsets.push_back(((z * tiling.lines.count() + y) * columns.count() + x) * lanes);
       }
+    }
+    for (std::size_t i = 0; i < offsets.size(); ++i) {
+      tiling.joined.push_back(static_cast<std::uint8_t>(
+          i + 2 < offsets.size() && offsets[i + 1] == offsets[i] + lanes && offsets[i + 2] == offsets[i] + 2 * lanes));
     }
     return tiling;
   }
@@ -240,7 +267,8 @@ struct Tiling {
   TiledAxis columns;
   Window grid = {};                 // has a pixel for each tile, so that a cursor can walk them
   Index slots = 0;                  // pixels under a tile
-  std::vector<Index> offsets = {};  // see TileSums
+  std::vector<Index> offsets = {};  // these two as in TileSums
+  std::vector<std::uint8_t> joined = {};
 };
 
 class DepthwiseFilters final : public Filters {
@@ -258,7 +286,8 @@ class DepthwiseFilters final : public Filters {
     float* next = weights_.values<float>().data();
     for (Index first = 0; first < outputs_; first += kernels_.lanes) {
       sources_.emplace_back(shape, first, kernels_.lanes);
-      for (Index k = 0; k < depth_; ++k) {
+      for (Index place = 0; place < depth_; ++place) {
+        const Index k = place % shape.taps * planes_ + place / shape.taps;
         for (Index i = first; i < first + kernels_.lanes; ++i) *next++ = i < outputs_ ? weight(i, k) : 0;
       }
     }
@@ -359,7 +388,7 @@ class DepthwiseFilters final : public Filters {
     for (Index done = 0; done < channels; done += lanes, ++sources) {
       kernels_.fill({task.places(), tiling.slots, sources->first, std::min(lanes, inputs_),
                      sources->order.empty() ? nullptr : sources->order.data(), planes_, values});
-      kernels_.sum({values, tiling.offsets.data(),
+      kernels_.sum({values, tiling.offsets.data(), tiling.joined.data(),
                     reinterpret_cast<const float*>(weights_.bytes()) + (first + done) * depth_, depth_,
                     tiling.columns.count() * lanes, lines, width, task.scratch + done * kLaneBytes, stride});
     }
@@ -380,7 +409,7 @@ class DepthwiseFilters final : public Filters {
   Index outputs_;
   Index planes_;  // the input channels of a group
   Index depth_;
-  Tensor weights_;  // [vector][tap, plane][lane]
+  Tensor weights_;  // [vector][plane, tap][lane]
   std::vector<VectorSources> sources_;
   Finish finish_ = finish_kernel();
 };
@@ -390,7 +419,7 @@ class DepthwiseFilters final : public Filters {
 bool suits_depthwise(const FilterShape& shape) {
   const Index lanes = depthwise_kernels(false).lanes;
   if (shape.transposed || shape.groups == 1 || shape.depth() == 0 || shape.depth() > kSafeDepth) return false;
-  if (shape.inputs > shape.groups && shape.outputs >= shape.groups * lanes) return false;
+  if (shape.inputs > shape.groups && shape.outputs > shape.groups * lanes) return false;
   for (Index first = 0; first < shape.outputs; first += lanes) {
     if (!VectorSources(shape, first, lanes).fits) return false;
   }

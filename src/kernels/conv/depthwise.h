@@ -28,6 +28,7 @@ struct TileFill {
 struct TileSums {
   const float* tile;
   const Index* offsets;
+  const std::uint8_t* joined;  ///< for each tap: whether the next two read the next two vectors
   const float* weights;
   Index taps;
   Index line_stride;

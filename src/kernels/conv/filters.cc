@@ -120,8 +120,8 @@ QuantizedWeights group_of(const QuantizedWeights& weights, Index group, Index gr
 
 std::unique_ptr<Filters> pack_filters(RightMatrix<float> weights, const FilterShape& shape) {
   if (shape.engine == nullptr) {
-    if (suits_depthwise(shape)) return pack_depthwise_filters(weights, shape);
     if (std::unique_ptr<Filters> filters = pack_winograd_filters(weights, shape)) return filters;
+    if (suits_depthwise(shape)) return pack_depthwise_filters(weights, shape);
   }
   const Index columns = shape.columns() / shape.groups;
   std::vector<PackedWeights> groups;

@@ -338,7 +338,7 @@ class Costs {
  private:
   static constexpr Index kLikelySide = 28;
   // What these cost for each value, or each byte of weights that comes from memory.
-  static constexpr double kGathering = 2;
+  static constexpr double kGathering = 8;
   static constexpr double kReading = 8;
   static constexpr double kWriting = 12;
   static constexpr double kStreaming = 3;
