@@ -5,6 +5,7 @@
 
 #include "api/shared_pool.h"
 #include "base/error.h"
+#include "base/float_mode.h"
 #include "kernels/attention/attention.h"
 #include "ops/operands.h"
 #include "ops/strided.h"
@@ -166,6 +167,7 @@ class AttentionCall {
 
 Tensor AttentionFunction::operator()(const TensorView& q, const TensorView& k, const TensorView& v,
                                      const AttentionSettings& settings) const {
+  const FloatScope floats(Denormals::flushed);
   return with_context("attention", [&] {
     check_attention(q, k, v, settings);
     return AttentionCall(q, k, v, settings).run(shared_pool());

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/float_mode.h"
 #include "io/onnx.h"
 #include "quantize/cadence_patterns.h"
 #include "quantize/card_report.h"
@@ -45,6 +46,7 @@ ModelSummary summarize(const Model& model) {
 }  // namespace
 
 ModelSummary inspect(const std::filesystem::path& model, const std::string& plan, const std::string& target) {
+  const FloatScope standard_floats;
   if (plan.empty() && !target.empty()) fail("a target's estimate needs a plan");
   const std::optional<Card> card = find_target(target);
   const std::optional<Plan> rules = plan.empty() ? std::nullopt : std::optional(load_plan(plan));

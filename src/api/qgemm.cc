@@ -5,6 +5,7 @@
 #include "api/quantized_tensor.h"
 #include "api/shared_pool.h"
 #include "base/error.h"
+#include "base/float_mode.h"
 
 namespace bitwright {
 namespace {
@@ -136,6 +137,7 @@ NarrowEnding narrow_ending(const Format& format, DType dtype, const float* bias,
 }
 
 Tensor builtin_qgemm(const QuantizedTensor& a, const QuantizedTensor& b, const GemmParameters& parameters) {
+  const FloatScope standard_floats;
   const TensorType type = result_type(a, b, parameters);
   check_parameters(parameters, type);
   const auto [left, right] = read_operands(a, b, parameters.gemm_type);

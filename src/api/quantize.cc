@@ -6,6 +6,7 @@
 #include "api/job.h"
 #include "api/report_file.h"
 #include "base/file.h"
+#include "base/float_mode.h"
 #include "io/onnx.h"
 #include "quantize/accuracy.h"
 #include "quantize/card_report.h"
@@ -253,6 +254,7 @@ class Quantization {
 
 Report quantize(const std::filesystem::path& model, const std::filesystem::path& output,
                 const QuantizeOptions& options) {
+  const FloatScope standard_floats;
   return run_job(model, output, options, [&](const QuantizeOptions& own, Trials& trials) {
     return Quantization(model, own, trials).write(output);
   });

@@ -6,6 +6,7 @@
 #include "api/float_arrays.h"
 #include "api/shared_pool.h"
 #include "base/error.h"
+#include "base/float_mode.h"
 #include "formats/steps.h"
 #include "formats/tiles.h"
 #include "kernels/encode/encode.h"
@@ -153,6 +154,7 @@ Tensor decoded_copy(const QuantizedTensor& tensor, Copy copy) {
 }
 
 Tensor QuantizedTensor::dequantize(std::optional<DType> out_dtype, std::optional<bool> columnwise) const {
+  const FloatScope standard_floats;
   require_float_type(out_dtype.value_or(dtype), "the dequantized type");
   const Tensor values = columnwise.value_or(!data) ? transposed_floats(decoded_copy(*this, Copy::columnwise))
                                                    : decoded_copy(*this, Copy::rowwise);

@@ -11,6 +11,7 @@
 #include "api/float_arrays.h"
 #include "api/quantized_tensor.h"
 #include "api/shared_pool.h"
+#include "base/float_mode.h"
 #include "formats/options.h"
 #include "formats/tiles.h"
 #include "kernels/encode/encode.h"
@@ -141,6 +142,7 @@ QuantizedTensor Quantizer::allocate(const Shape& shape, DType dtype) {
 }
 
 void Quantizer::fill(const TensorView& x, QuantizedTensor& target) {
+  const FloatScope standard_floats;
   State& state = *state_;
   const InputMatrix input(x);
   const std::uint64_t draws = state.is_stochastic() ? state.draws++ : 0;
@@ -198,6 +200,7 @@ QuantizedTensor Quantizer::make_empty(const Shape& shape, DType dtype) {
 }
 
 void Quantizer::calibrate(const TensorView& x) {
+  const FloatScope standard_floats;
   State& state = require_state("calibrate");
   const InputMatrix input(x);
   if (state.delayed && !frozen) state.delayed->record(amax_of(shared_pool(), input.view()));
@@ -221,6 +224,7 @@ QuantizedTensor Quantizer::from_tiles(std::span<const std::byte> tiles, const Sh
 }
 
 void Quantizer::update_scale() {
+  const FloatScope standard_floats;
   if (state_ && state_->delayed) state_->delayed->end_step();
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/cpu.h"
+#include "base/float_mode.h"
 #include "quantize/card_report.h"
 #include "quantize/export.h"
 #include "runtime/engine.h"
@@ -13,6 +14,7 @@ namespace {
 
 Engine make_engine(const std::filesystem::path& path, const SessionOptions& options, ThreadPool& pool,
                    std::vector<std::string>& warnings) {
+  const FloatScope standard_floats;
   const std::optional<Plan> plan =
       options.plan.empty() ? std::nullopt : std::optional(load_plan(options.plan));
   Model model = load_model(path);

@@ -40,6 +40,7 @@ void Execution::find_chains() {
 
 void Execution::run(std::span<const Tensor* const> inputs, const RunContext& context,
                     std::span<Tensor* const> results, std::span<double> step_seconds) {
+  const FloatScope standard_floats;
   for (Block& block : blocks_) block.users = 0;
   results_ = results;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -127,6 +128,7 @@ void Execution::run_step(const Program::Step& step, StepState& state, const RunC
   for (std::size_t i = 0; i < step.outputs.size(); ++i) place_output(step, state, i);
   if (state.has_work) {
     std::byte* const scratch = scratch_.reserve(state.prepared.scratch_bytes);
+    const FloatScope floats(step.denormals);
     state.prepared.run({state.inputs, state.outputs, context.pool, scratch, context.watcher});
   }
   state.ran_at = now_;

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "ops/registry.h"
+#include "runtime/denormals.h"
 #include "runtime/runtime_ops.h"
 
 namespace bitwright {
@@ -66,6 +67,7 @@ Program::Step make_step(const Node& node, ValueNumbers& numbers) {
   step.reads_shape_only = node.is("Shape") || node.is("Size");
   step.settled = is_pure(node);
   step.works_on_rows = works_on_rows(node);
+  step.denormals = denormals_in(node.op);
   return step;
 }
 

@@ -1,6 +1,7 @@
 // A lowered graph, turned into a list of steps over numbered values. It knows no shapes: see execution.h.
 #pragma once
 
+#include "base/float_mode.h"
 #include "ops/op.h"
 
 namespace bitwright {
@@ -40,6 +41,7 @@ struct Program {
     bool elements_needed = true;
     /// Each row of its results follows from that row of its inputs, if they all have the same rows.
     bool works_on_rows = false;
+    Denormals denormals = Denormals::kept;
   };
 
   int value_count = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/float_mode.h"
 #include "base/memory.h"
 #include "kernels/encode/row_coder.h"
 #include "kernels/vector/vector.h"
@@ -127,6 +128,7 @@ Encoded encode(ThreadPool& pool, const Format& format, const MatrixView& source,
 
 void encode_into(ThreadPool& pool, const MatrixView& source, Encoded& target, const EncodeSettings& settings,
                  Isa isa) {
+  const FloatScope keeps_denormals;
   check_source(source, target, settings);
   const Format& format = target.format;
   const DType nominal = nominal_type(source, settings);
@@ -142,10 +144,12 @@ void encode_into(ThreadPool& pool, const MatrixView& source, Encoded& target, co
 }
 
 float decode_row(const Encoded& encoded, Index row, float* values, Isa isa) {
+  const FloatScope keeps_denormals;
   return RowCoder(encoded.format, isa).decode(encoded, row, values);
 }
 
 void decode(ThreadPool& pool, const Encoded& encoded, float* values) {
+  const FloatScope keeps_denormals;
   const RowCoder coder(encoded.format, active_isa());
   const Index columns = encoded.columns;
   pool.run_ranges(encoded.rows, ceil_div(kTaskValues, std::max<Index>(columns, 1)),
@@ -160,10 +164,12 @@ void decode(ThreadPool& pool, const Encoded& encoded, float* values) {
 }
 
 float round_row(const Format& format, const float* x, float* y, Index n, Isa isa) {
+  const FloatScope keeps_denormals;
   return RowCoder(format, isa).round(x, y, n);
 }
 
 float amax_of(ThreadPool& pool, const MatrixView& source) {
+  const FloatScope keeps_denormals;
   check_source_type(source);
   return peak_of(range_of_source(pool, find_format("f32"), source, source.dtype, active_isa()));
 }

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/float_mode.h"
 #include "base/memory.h"
 #include "kernels/attention/masks.h"
 
@@ -182,6 +183,7 @@ EngineAttention::EngineAttention(MatrixEngine engine, AttentionSize size, int th
 
 void EngineAttention::run(FunctionRef<AttentionHead(Index)> head_at, const AttentionOptions& options,
                           ThreadPool& pool, std::byte* scratch) const {
+  const FloatScope keeps_denormals;
   const Index blocks = ceil_div(size_.queries, kBlockRows);
   pool.run(size_.heads * blocks, [&](Index task, int thread) {
     const AttentionHead head = head_at(task / blocks);

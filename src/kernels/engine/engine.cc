@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/float_mode.h"
 #include "base/memory.h"
 #include "kernels/encode/encode.h"
 #include "kernels/engine/instructions.h"
@@ -239,6 +240,7 @@ std::size_t engine_scratch_bytes(const GemmKernel& kernel, Index rows, Index sum
 
 void sum_on_engine(const MatrixEngine& engine, const GemmKernel& kernel, const EngineBlock& block,
                    std::byte* scratch) {
+  const FloatScope keeps_denormals;
   BlockSum(engine, kernel, block, scratch).run();
 }
 

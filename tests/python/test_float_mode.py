@@ -1,0 +1,99 @@
+"""Denormal numbers, and callers whose floating-point mode is not the standard one."""
+
+import contextlib
+import ctypes
+import ctypes.util
+import platform
+import struct
+
+import numpy as np
+import pytest
+from onnx import helper
+from support import make_model, node_model, normal, run_ours, save
+
+import bitwright as bw
+
+TINY = np.float32(1e-40)
+libm = ctypes.CDLL(ctypes.util.find_library("m"))
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="knows the layout of x86's fenv_t")
+
+
+def controls():
+    """The x87's control word, and MXCSR without its flags."""
+    environment = ctypes.create_string_buffer(32)
+    libm.fegetenv(environment)
+    x87, mxcsr = struct.unpack("H26xI", environment.raw)
+    return x87, mxcsr & ~0x3F
+
+
+@contextlib.contextmanager
+def odd_mode():
+    """Rounds upwards and flushes denormals. Checks that the mode is still so at the end."""
+    old = ctypes.create_string_buffer(32)
+    libm.fegetenv(old)
+    x87, mxcsr = controls()
+    odd = x87 | 0x800, mxcsr | 0xC040
+    libm.fesetenv(struct.pack("H", odd[0]) + old.raw[2:28] + struct.pack("I", odd[1]))
+    try:
+        yield
+        assert controls() == odd
+    finally:
+        libm.fesetenv(old)
+
+
+def layer_model(weights):
+    nodes = [helper.make_node("MatMul", ["x", "w"], ["h"]), helper.make_node("Softmax", ["h"], ["y"])]
+    return make_model(nodes, {"x": (np.float32, ["rows", len(weights)])}, ["h", "y"], {"w": weights})
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_products_flush_denormals_on_every_thread(threads):
+    x, large = np.full((2000, 64), TINY), np.full((64, 64), 1e20, np.float32)
+    assert not run_ours(layer_model(large), {"x": x}, threads=threads)[0].any()
+    assert not run_ours(layer_model(x[:64]), {"x": x * 0 + large[0]}, threads=threads)[0].any()
+    assert not run_ours(*node_model("Mul", x, large[0]), threads=threads)[0].any()
+    assert TINY * large[0, 0] > 0  # the caller still has them
+
+
+@pytest.mark.parametrize(
+    ("op", "formula"),
+    [("Div", np.divide), ("Greater", np.greater), ("Add", np.add), ("Max", np.maximum), ("Log", np.log)],
+)
+def test_other_operators_keep_them(op, formula):
+    operands = [np.full(100_000, 3 * TINY), np.full(100_000, TINY)][: formula.nin]
+    (result,) = run_ours(*node_model(op, *operands), threads=2)
+    np.testing.assert_allclose(result, formula(*operands), rtol=1e-6)
+
+
+def everything(folder, x, tiny, model):
+    """The results of each kind of entry point."""
+    results = []
+    for plan in ("float", "int8", "mxfp4"):
+        results += bw.Session(model, plan=plan, threads=2).run(None, {"x": x})
+    bw.quantize(model, folder / "small.onnx", plan="int8-static", calib={"x": x})
+    results.append(np.frombuffer((folder / "small.onnx").read_bytes(), np.uint8))
+    for name in ("mxfp8_e4m3", "nvfp4", "fp8_e4m3"):
+        for values in (x, tiny):
+            quantized = bw.Quantizer(name).quantize(values)
+            results += [quantized.data, quantized.dequantize(), bw.qgemm(quantized, quantized)]
+    heads = x.reshape(1, 4, -1, x.shape[1])
+    return [*results, bw.attention(heads, heads, heads)]
+
+
+@on_x86
+def test_results_ignore_the_callers_mode_and_leave_it(tmp_path):
+    x = normal(256, 64)
+    arguments = tmp_path, x, x * TINY * 10, save(layer_model(normal(64, 96, seed=1)), tmp_path / "model.onnx")
+    standard = controls()
+    expected = everything(*arguments)
+    assert controls() == standard
+    with odd_mode():
+        actual = everything(*arguments)
+    assert [i for i, array in enumerate(actual) if array.tobytes() != expected[i].tobytes()] == []
+
+
+@on_x86
+def test_an_error_leaves_the_mode():
+    model, feed = node_model("Gather", normal(4), np.array([9]))
+    with odd_mode(), pytest.raises(bw.Error, match="9"):
+        run_ours(model, feed)
