@@ -34,7 +34,10 @@ def empty_cache(declared: bitwright.ValueInfo) -> NDArray[Any]:
 
 
 def generate(session: bitwright.Session, prompt: Sequence[int]) -> Iterator[int]:
-    """The most likely next token, again and again. Only the first run sees more than one token."""
+    """The most likely next token, again and again. Only the first run sees more than one token.
+
+    Each run's cache goes back in untouched, so it grows in place: see docs/decoding.md.
+    """
     inputs = {value.name: value for value in session.get_inputs()}
     past_names = [name for name in inputs if name.startswith(PAST)]
     wanted = ["logits", *(name.replace(PAST, PRESENT) for name in past_names)]
@@ -46,6 +49,7 @@ def generate(session: bitwright.Session, prompt: Sequence[int]) -> Iterator[int]
             "input_ids": np.array([tokens], np.int64),
             "attention_mask": np.ones((1, total), np.int64),
             "position_ids": np.arange(seen, total, dtype=np.int64)[None],
+            "logits_to_keep": np.array([len(tokens) - 1], np.int64),
             "use_cache_branch": np.array([seen > 0]),
             **dict(zip(past_names, cache, strict=True)),
         }
