@@ -150,8 +150,17 @@ def to_view(value: object) -> _core.TensorView:
     return _core.TensorView(name, array.view(_UNSIGNED[array.itemsize]))
 
 
+def _shown_tensor(value: object) -> _core.Tensor | None:
+    """The tensor that `to_array` made this very array of. A slice or any other view has an array for its base."""
+    if type(value) is not np.ndarray or not isinstance(tensor := value.base, _core.Tensor):
+        return None
+    return tensor if list(value.shape) == tensor.shape and value.dtype == numpy_dtype(tensor.dtype) else None
+
+
 def to_tensor(value: object, declared_dtype: str | None = None) -> _core.Tensor:
     """Shares the array's memory where its layout allows."""
+    if (tensor := _shown_tensor(value)) is not None:
+        return tensor  # by which a session knows its own cache
     array = as_array(value, declared_dtype)
     name = dtype_name(array.dtype)
     if not is_dense(array):
@@ -175,7 +184,9 @@ def to_tensors(arrays: object, declared_dtypes: Mapping[str, str]) -> dict[str, 
 
 
 def to_array(tensor: _core.Tensor) -> Array:
-    name, shape, codes = tensor.dtype, tensor.shape, tensor.bytes
+    name, shape = tensor.dtype, tensor.shape
     if name in _PACKED_BITS:
-        codes = _unpack(codes, _PACKED_BITS[name], math.prod(shape))
-    return codes.view(numpy_dtype(name)).reshape(shape)
+        return (
+            _unpack(tensor.bytes, _PACKED_BITS[name], math.prod(shape)).view(numpy_dtype(name)).reshape(shape)
+        )
+    return np.ndarray(shape, numpy_dtype(name), tensor, 0, tensor.strides)

@@ -14,7 +14,9 @@ class Tensor:
     def __init__(self, dtype: str, shape: Sequence[int], data: npt.NDArray[Any], /) -> None: ...
     dtype: str
     shape: list[int]
+    strides: list[int] | None
     bytes: npt.NDArray[Any]
+    def __buffer__(self, flags: int, /) -> memoryview: ...
 
 class ValueInfo:
     name: str

@@ -53,11 +53,31 @@ std::vector<nb::object> sizes_of(const ValueInfo& info) {
   return sizes;
 }
 
+/// In bytes, for a view of a decoder's cache. Any other tensor is dense.
+std::optional<Shape> cache_strides(const Tensor& tensor) {
+  if (!detail::is_cache_view(tensor)) return std::nullopt;
+  Shape strides = detail::strides_in_place(tensor);
+  for (std::int64_t& stride : strides) stride *= dtype_bits(tensor.dtype()) / 8;
+  return strides;
+}
+
+/// Python's buffer protocol. A cache's memory is shared with its past and its future, so it is read-only.
+int export_elements(PyObject* self, Py_buffer* buffer, int flags) {
+  const Tensor& tensor = *nb::inst_ptr<Tensor>(self);
+  const std::optional<Shape> strides = cache_strides(tensor);
+  const auto length =
+      strides ? tensor.shape()[0] * (*strides)[0] : static_cast<Py_ssize_t>(tensor.byte_size());
+  return PyBuffer_FillInfo(buffer, self, const_cast<std::byte*>(detail::elements_in_place(tensor)), length,
+                           strides ? 1 : 0, flags);
+}
+
 void bind_tensor(nb::module_& module) {
-  nb::class_<Tensor>(module, "Tensor")
+  static const PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_elements)}, {}};
+  nb::class_<Tensor>(module, "Tensor", nb::type_slots(slots))
       .def("__init__", view_bytes)
       .def_prop_ro("dtype", [](const Tensor& tensor) { return std::string(dtype_name(tensor.dtype())); })
       .def_prop_ro("shape", &Tensor::shape)
+      .def_prop_ro("strides", cache_strides)
       .def_prop_ro("bytes", bytes_of, nb::rv_policy::reference_internal);
   nb::class_<ValueInfo>(module, "ValueInfo")
       .def_ro("name", &ValueInfo::name)

@@ -34,7 +34,7 @@ void Inputs::require_dtype(std::size_t i, DType expected) const {
 
 const Tensor& Inputs::value(std::size_t i) {
   const Tensor& tensor = at(i);
-  if (tensor.bytes() == nullptr && tensor.size() > 0) throw ValueUnknown();
+  if (detail::elements_in_place(tensor) == nullptr && tensor.size() > 0) throw ValueUnknown();
   values_used_.push_back(i);
   return tensor;
 }

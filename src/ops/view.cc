@@ -5,13 +5,14 @@
 
 namespace bitwright {
 
-View::View(const Inputs& in, std::size_t input) : input_(input), dtype_(in.dtype(input)) {
-  make_dense(in.shape(input));
+View::View(Inputs& in, std::size_t input, bool may_be_cache)
+    : input_(input), may_be_cache_(may_be_cache), dtype_(in.dtype(input)) {
+  const Shape& shape = in.shape(input);
+  make_strided(shape, may_be_cache ? detail::strides_in_place(in.value(input)) : dense_strides(shape));
 }
 
 // An empty tensor has no factors, as it has no elements to find.
-void View::make_dense(const Shape& shape) {
-  const Shape strides = dense_strides(shape);
+void View::make_strided(const Shape& shape, const Shape& strides) {
   axes_.assign(shape.size(), {});
   for (std::size_t i = 0; i < shape.size(); ++i) {
     if (shape[i] > 1 && element_count(shape) > 0) axes_[i] = {{shape[i], strides[i]}};
@@ -94,6 +95,18 @@ void View::slice(const ViewStep& step, const Shape& result, ScratchLayout& layou
   shape_ = result;
 }
 
+Shape View::shape_after(const ViewStep& step) const {
+  if (step.kind == ViewStep::Kind::transpose) {
+    if (!std::ranges::is_permutation(step.order, all_axes(rank_of(shape_))))
+      fail("cannot transpose shape {} by {}", to_string(shape_), to_string(step.order));
+    return permuted(shape_, step.order);
+  }
+  Shape result = shape_;
+  Index& size = result[normalize_axis(step.axis, rank_of(result))];
+  size = checked_product(size, step.times);
+  return result;
+}
+
 void View::apply(const ViewStep& step, const Shape& result, ScratchLayout& layout) {
   if (element_count(result) == 0) return make_dense(result);
   switch (step.kind) {
@@ -111,6 +124,10 @@ void View::apply(const ViewStep& step, const Shape& result, ScratchLayout& layou
       return expand(result);
     case ViewStep::Kind::slice:
       return slice(step, result, layout);
+    case ViewStep::Kind::repeat:
+      if (step.times > 1) axes_[step.axis].push_back({step.times, 0});
+      shape_ = result;
+      return;
   }
 }
 
@@ -137,7 +154,7 @@ Index View::offset_of_matrix(Index i) const {
 }
 
 const std::byte* View::read(const Call& call) const {
-  const std::byte* source = call.in(input_);
+  const std::byte* source = may_be_cache_ ? detail::elements_in_place(*call.inputs[input_]) : call.in(input_);
   for (const Copy& each : copies_) {
     each.copy.run(call.pool, source, each.target.in(call));
     source = each.target.in(call);
@@ -146,8 +163,10 @@ const std::byte* View::read(const Call& call) const {
 }
 
 View ViewedOperand::view(Inputs& in, ScratchLayout& layout) const {
-  View result(in, input);
-  for (std::size_t i = 0; i < steps.size(); ++i) result.apply(steps[i], in.ints(first_shape + i), layout);
+  View result(in, input, may_be_cache);
+  std::size_t shape = first_shape;
+  for (const ViewStep& step : steps)
+    result.apply(step, step.needs_shape() ? in.ints(shape++) : result.shape_after(step), layout);
   return result;
 }
 

@@ -6,9 +6,10 @@
 
 namespace bitwright {
 
-/// One such step. The shape of its result comes from the graph, so it holds only what that does not tell.
+/// One such step. If it `needs_shape`, that of its result comes from the graph, so it holds only what that
+/// does not tell.
 struct ViewStep {
-  enum class Kind : std::uint8_t { reshape, transpose, expand, slice };
+  enum class Kind : std::uint8_t { reshape, transpose, expand, slice, repeat };
 
   Kind kind;
   Shape order = {};  ///< of a transpose
@@ -16,6 +17,9 @@ struct ViewStep {
   /// numbers count from the end.
   Index axis = 0;
   Index start = 0;
+  Index times = 1;  ///< that a repeat gives each entry along the axis, in a row
+
+  bool needs_shape() const { return kind != Kind::transpose && kind != Kind::repeat; }
 };
 
 /// Where the elements of a value lie in one of a step's inputs. An axis may be made of several strided
@@ -23,9 +27,11 @@ struct ViewStep {
 /// cannot express is copied to scratch memory.
 class View {
  public:
-  /// All of input `input`.
-  View(const Inputs& in, std::size_t input);
+  /// All of input `input`. A cache (ops/append.h) is read where it lies, which may change in any run.
+  View(Inputs& in, std::size_t input, bool may_be_cache = false);
 
+  /// The shape that a step gives, if it does not need to be told.
+  Shape shape_after(const ViewStep& step) const;
   void apply(const ViewStep& step, const Shape& result, ScratchLayout& layout);
   /// Adds leading axes, and repeats those of size 1.
   void expand(const Shape& result);
@@ -52,13 +58,15 @@ class View {
     ScratchLayout::Part<std::byte> target;
   };
 
-  void make_dense(const Shape& shape);
+  void make_strided(const Shape& shape, const Shape& strides);
+  void make_dense(const Shape& shape) { make_strided(shape, dense_strides(shape)); }
   void copy_to_scratch(ScratchLayout& layout);
   Axis merged_factors() const;
   bool try_reshape(const Shape& result);
   void slice(const ViewStep& step, const Shape& result, ScratchLayout& layout);
 
   std::size_t input_;
+  bool may_be_cache_;
   DType dtype_;
   Shape shape_;
   std::vector<Axis> axes_;
@@ -70,7 +78,8 @@ class View {
 struct ViewedOperand {
   std::size_t input;
   std::vector<ViewStep> steps = {};
-  std::size_t first_shape = 0;  ///< the inputs from here on hold the shape after each step
+  std::size_t first_shape = 0;  ///< the inputs from here on hold the shape after each step that needs it
+  bool may_be_cache = false;
 
   View view(Inputs& in, ScratchLayout& layout) const;
 };

@@ -30,7 +30,8 @@ bool share_any(const std::set<std::string>& a, const std::set<std::string>& b) {
 
 class RoleFinder {
  public:
-  RoleFinder(Editor& editor, const KnownTypes& types) : editor_(editor), flow_(editor, types) {}
+  RoleFinder(Editor& editor, const KnownTypes& types)
+      : editor_(editor), types_(types), flow_(editor, types) {}
 
   // The layers that write to the residual stream go first. A walk from an attention that meets one of them
   // has run past the place where a projection would be.
@@ -48,6 +49,7 @@ class RoleFinder {
     });
     for (const AttentionParts& parts : attentions) label_attention(parts);
     roles_.merge(feed_forwards);  // a layer that serves both keeps its attention's role
+    label_vocabulary();
     return std::move(roles_);
   }
 
@@ -166,7 +168,43 @@ class RoleFinder {
     writers_.insert(&last);
   }
 
+  // The fixed shape of a weight with two axes. Empty for any other value.
+  Shape matrix_shape(const std::string& value) const {
+    const auto type = types_.find(value);
+    if (!flow_.is_weight(value) || type == types_.end() || type->second.rank() != 2) return {};
+    return type->second.fixed_shape().value_or(Shape());
+  }
+
+  // [outputs, inputs]
+  Shape weight_shape(const Node& linear) const {
+    Shape shape = matrix_shape(linear.inputs[1]);
+    if (linear.domain == kFileDomain) return linear.get<Shape>("weight_shape", shape);
+    if (linear.get<Index>("transB", 0) == 0) std::ranges::reverse(shape);
+    return shape;
+  }
+
+  // The longest table that is looked up, and the layers that give an output one score for each of its
+  // entries.
+  void label_vocabulary() {
+    const Node* lookup = nullptr;
+    Shape table;
+    editor_.for_each_node([&](const Node& node) {
+      if (!node.is("Gather") || node.get<Index>("axis", 0) != 0 || flow_.is_weight(node.inputs[1])) return;
+      const Shape shape = matrix_shape(node.inputs[0]);
+      if (shape <= table || shape[0] <= shape[1]) return;
+      lookup = &node;
+      table = shape;
+    });
+    const auto is_output = [&](const std::string& value) { return editor_.is_output(value); };
+    editor_.for_each_node([&](const Node& node) {
+      if (lookup == nullptr || !flow_.is_linear(node) || weight_shape(node) != table) return;
+      const Reach scores = flow_.downstream(node.outputs[0], kMoves | kSums | kScales | kCurves, kNearStream);
+      if (std::ranges::any_of(scores.values, is_output)) label({lookup, &node}, "vocabulary");
+    });
+  }
+
   Editor& editor_;
+  const KnownTypes& types_;
   Flow flow_;
   std::unordered_set<const Node*> writers_;  // the linear layers whose results join a residual stream
   Roles roles_;

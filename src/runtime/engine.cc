@@ -51,6 +51,7 @@ void bind_inputs(const std::vector<ValueInfo>& declared, const TensorMap& given,
 }
 
 bool overlap(const Tensor& a, const Tensor& b) {
+  if (b.size() == 0 || detail::is_cache_view(a) || detail::is_cache_view(b)) return false;
   return std::less()(a.bytes(), b.bytes() + b.byte_size()) &&
          std::less()(b.bytes(), a.bytes() + a.byte_size());
 }

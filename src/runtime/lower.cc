@@ -1,5 +1,6 @@
 #include "runtime/lower.h"
 
+#include "ops/append.h"
 #include "ops/attention.h"
 #include "ops/code_blend.h"
 #include "ops/code_table.h"
@@ -10,6 +11,7 @@
 #include "ops/rounding.h"
 #include "ops/split_operand.h"
 #include "rewrite/fold_constants.h"
+#include "runtime/lower/caches.h"
 #include "runtime/lower/calls.h"
 #include "runtime/lower/passes.h"
 #include "runtime/lower/transformer.h"
@@ -41,6 +43,7 @@ const LayerSpec* layer_spec(const Node& node) {
 
 std::vector<OpDef> fused_ops() {
   std::vector<OpDef> ops = channels_last_pooling_ops();
+  ops.push_back({"Append", make_append, 2, kAppendInputs});
   ops.push_back({"Attention", make_attention, 3, kAnyNumber});
   ops.push_back({"CodeBlend", make_code_blend, 2, 2});
   ops.push_back({"CodeTable", make_code_table, 2, 2});
@@ -62,6 +65,7 @@ Graph lower(Graph graph) {
   edit_graphs(graph, [&](Editor& editor) {
     fuse_attention(editor, types);
     fuse_rotations(editor, types);
+    grow_caches_in_place(editor, types);
     use_cadence_arithmetic(editor, types);
     use_unsigned_codes(editor, types);
     make_layers(editor, types);

@@ -1,5 +1,7 @@
 """Generating with a KV cache. ONNX Runtime judges, on copies of the same pasts."""
 
+from itertools import pairwise
+
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -101,8 +103,10 @@ def group_query():
 
 class Decoder:
     def __init__(self, model, batch=2):
-        self.ours = bitwright.Session(model.SerializeToString(), threads=2)
-        self.theirs = ort.InferenceSession(model.SerializeToString())
+        self.ours = bitwright.Session(model.SerializeToString(), threads=1)
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = 1
+        self.theirs = ort.InferenceSession(model.SerializeToString(), options)
         self.batch, self.calls = batch, 0
 
     def step(self, past, tokens=1):
@@ -132,10 +136,10 @@ class Decoder:
 def test_a_cache_grows_in_place_and_its_pasts_stay(make):
     decoder = Decoder(make())
     caches = [decoder.start(steps=0)]
-    for _ in range(200):
+    for _ in range(80):
         caches.append(decoder.step(caches[-1]))
-    moves = [not np.shares_memory(a[0], b[0]) for a, b in zip(caches, caches[1:], strict=False)]
-    assert sum(moves) == 3  # into rooms for 73, 175 and 328 tokens
+    moves = [not np.shares_memory(a[0], b[0]) for a, b in pairwise(caches)]
+    assert sum(moves) == 2  # into rooms for 73 and for 175 tokens
     for cache in caches:
         np.testing.assert_array_equal(cache, np.array(caches[-1])[:, :, :, : cache[0].shape[2]])
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/gemm/kernel.h"
 #include "kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -14,14 +15,22 @@ HWY_BEFORE_NAMESPACE();
 namespace bitwright::HWY_NAMESPACE {
 namespace {
 
+// Weights that are decoded come from memory, and nothing else would hide the wait when there are few rows.
+HWY_INLINE void fetch_ahead(const void* weights) {
+  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(weights) + kLookAhead;
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+}
+
 template <class Code>
 void widen(const Code* codes, std::int16_t* wide, Index n) {
   const hn::ScalableTag<std::int16_t> words;
   const hn::Rebind<Code, decltype(words)> bytes;
   constexpr auto kWords = static_cast<Index>(hn::MaxLanes(words));
   Index i = 0;
-  for (; i + kWords <= n; i += kWords)
+  for (; i + kWords <= n; i += kWords) {
+    if constexpr (std::is_signed_v<Code>) fetch_ahead(codes + i);
     hn::StoreU(hn::PromoteTo(words, hn::LoadU(bytes, codes + i)), words, wide + i);
+  }
   std::copy(codes + i, codes + n, wide + i);
 }
 
@@ -65,6 +74,7 @@ void decode_panel(const std::int8_t* codes, const float* scales, const std::int3
     const Floats scale = load(scales + column);
     const Ints zero_point = zero_points != nullptr ? load(zero_points + column) : hn::Zero(kInts);
     for (Index i = column; i < steps * width; i += width) {
+      if (column == 0) fetch_ahead(codes + i);
       store(hn::Mul(to_floats(hn::Sub(load(codes + i), zero_point)), scale), values + i);
     }
   }
@@ -115,6 +125,7 @@ void narrow_to_bf16(const float* values, std::uint16_t* halves, Index n) {
 void widen_bf16_panel(const std::int32_t* lanes, float* values, Index width, Index pairs) {
   for (Index pair = 0; pair < pairs; ++pair, lanes += width, values += 2 * width) {
     for (Index i = 0; i < width; i += kLanes) {
+      fetch_ahead(lanes + i);
       const Ints both = load(lanes + i);
       store(hn::BitCast(kFloats, hn::ShiftLeft<16>(both)), values + i);
       store(hn::BitCast(kFloats, hn::And(both, hn::Set(kInts, ~0xffff))), values + width + i);

@@ -218,9 +218,13 @@ std::span<const std::byte> Gemm::upcoming(const PackedWeights& weights, const Bl
 // There is one sum for each run of the depth over which the weights' scales stay the same.
 SumBlock Gemm::sum_integers(const Product& product, const Block& block, const Workspace& space) const {
   const PackedWeights& weights = *product.weights;
+  SumBlock sums = block.sums(space.sums, sums_stride_);
+  if (weights.nibbles() != nullptr) {
+    weights.nibbles()->multiply(block.left.data, block.left.stride, block.left.terms, sums);
+    return sums;
+  }
   const Index chunks = count_chunks(product);
   const bool has_remainders = weights.has_remainders();
-  SumBlock sums = block.sums(space.sums, sums_stride_);
   for (Index sum = 0, first = 0; first < chunks; ++sum, first += weights.chunks_per_sum()) {
     if (weights.left_type() == LeftType::words) {
       sum_words(product, block, sum, space);

@@ -21,6 +21,9 @@ namespace bitwright {
 
 inline constexpr Index kLaneBytes = 4;
 
+/// A few rows use weights as fast as memory gives them, so those are fetched this many bytes ahead.
+inline constexpr Index kLookAhead = 4096;
+
 /// What a lane holds.
 enum class Lane : std::uint8_t {
   f32,     ///< one float
@@ -58,6 +61,7 @@ struct ScoreFinish {
   Index greatest_stride;     ///< bytes
 };
 
+struct NibbleKernel;
 struct RemainderKernel;
 
 struct GemmKernel {
@@ -72,6 +76,8 @@ struct GemmKernel {
   const RemainderKernel* remainders = nullptr;
   /// Only for float32 lanes. The product has a whole panel, and neither accumulates nor slices.
   void (*score)(const PanelProduct&, const ScoreFinish&) = nullptr;
+  /// In place of `multiply`, for weights of four bits: see nibbles.h.
+  const NibbleKernel* nibbles = nullptr;
 
   bool trims_pairs() const { return remainders != nullptr; }
 };

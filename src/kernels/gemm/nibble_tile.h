@@ -46,8 +46,6 @@ class NibbleTiles {
   // Groups of 32 values have an unrolled loop of their own.
   static constexpr Index kUsualLines = 4;
   static constexpr Index kAnyLines = 0;
-  // How far ahead the weights are fetched. It covers the memory's latency at one core's bandwidth.
-  static constexpr Index kLookAhead = 4096;
 
   template <class Vector>
   [[gnu::always_inline]] static Vector load(const void* source) {

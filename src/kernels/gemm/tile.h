@@ -152,6 +152,11 @@ class Tiles {
         }
       }
       for (; pairs > 0; --pairs) {
+        if constexpr (kRows <= 2) {
+#pragma GCC unroll 8
+          for (Index i = 0; i < 2 * kWidth * kLaneBytes; i += 64)
+            prefetch_at(reinterpret_cast<std::uintptr_t>(right) + kLookAhead + i);
+        }
         prefetch_at(prefetch);
         two_steps(sums, left, left_stride, right);
         prefetch += cursor.prefetch_step;

@@ -173,9 +173,19 @@ void PackedWeights::make_panel(const MadeWeights& weights, Index panel, float* b
   }
 }
 
+PackedWeights::PackedWeights(const NibbleMatrix& weights, const GemmKernel& kernel)
+    : PackedWeights(kernel, weights.codes.shape()[0], weights.codes.shape()[1], 0) {
+  left_type_ = LeftType::codes;
+  nibbles_ = std::make_shared<NibbleWeights>(weights, kernel);
+}
+
 PackedWeights::PackedWeights(QuantizedWeights weights, const GemmKernel& kernel, LeftType left)
-    : PackedWeights(kernel, weights.columns, weights.depth, 1) {
+    : PackedWeights(kernel, weights.columns, weights.depth, kernel.nibbles != nullptr ? 0 : 1) {
   left_type_ = left;
+  if (kernel.nibbles != nullptr) {
+    nibbles_ = std::make_shared<NibbleWeights>(NibbleMatrix::narrow(weights), kernel);
+    return;
+  }
   if (left == LeftType::words) {
     steps_per_chunk_ = kWordSteps;
     chunks_per_sum_ = std::max<Index>(ceil_div(steps_, kWordSteps), 1);
@@ -235,6 +245,7 @@ bool PackedWeights::suits_integer_kernels(const QuantizedWeights& weights) {
 
 const GemmKernel& PackedWeights::choose_kernel(const QuantizedWeights& weights, LeftType left) {
   if (!is_coded(left)) return float_kernel();
+  if (left == LeftType::codes && NibbleMatrix::can_narrow(weights)) return *nibble_kernels().front();
   const std::vector<const GemmKernel*> kernels = gemm_kernels();
   return **std::ranges::find_if(kernels, [&](const GemmKernel* kernel) {
     if (left == LeftType::words) return kernel->lane == Lane::i16x2;

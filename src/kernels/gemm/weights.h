@@ -7,6 +7,7 @@
 #include "base/memory.h"
 #include "base/thread_pool.h"
 #include "kernels/gemm/epilogue.h"
+#include "kernels/gemm/nibbles.h"
 #include "kernels/gemm/remainders.h"
 
 namespace bitwright {
@@ -75,6 +76,8 @@ class PackedWeights {
                 Recycler* recycler = nullptr);
   /// Weights stay one byte each in memory. A kernel with wider lanes gets them decoded, a chunk at a time.
   PackedWeights(QuantizedWeights weights, const GemmKernel& kernel, LeftType left = LeftType::codes);
+  /// Half a byte each, for one of `nibble_kernels()`. The constructor above takes those kernels too.
+  PackedWeights(const NibbleMatrix& weights, const GemmKernel& kernel);
 
   /// The fastest kernel for these weights.
   static const GemmKernel& choose_kernel(const QuantizedWeights& weights, LeftType left);
@@ -88,6 +91,9 @@ class PackedWeights {
   bool has_zero_points() const { return !zero_points_.empty(); }
   /// Null, or what a float kernel's sums are to be multiplied by, for each column.
   const float* column_scales() const { return column_scales_.empty() ? nullptr : column_scales_.data(); }
+
+  /// If not null, it holds the weights and sums their products, and nothing below applies.
+  const NibbleWeights* nibbles() const { return nibbles_.get(); }
 
   Index steps_per_chunk() const { return steps_per_chunk_; }
   /// Integer sums are turned into floats after this many chunks: where the scales change, or before they
@@ -129,6 +135,7 @@ class PackedWeights {
   LeftType left_type_ = LeftType::floats;
   std::shared_ptr<std::byte> panels_;  // [panel][step][column][value]; bfloat16 is always in steps of two
   std::vector<float> column_scales_;
+  std::shared_ptr<const NibbleWeights> nibbles_;
 
   // [sum][padded column] for an integer kernel, [block][padded column] for a float one
   std::vector<float> scales_;

@@ -6,6 +6,7 @@
 #include "ops/registry.h"
 #include "rewrite/gating_match.h"
 #include "rewrite/pick_channels.h"
+#include "runtime/lower/caches.h"
 #include "runtime/lower/passes.h"
 #include "runtime/lower/transformer.h"
 #include "runtime/program.h"
@@ -155,6 +156,9 @@ const Node* attention_reading(const Editor& editor, std::string value) {
   while (const Node* const reader = element_reader(editor, value)) {
     if (is_runtime_step(reader, "Attention"))
       return std::count(reader->inputs.begin(), reader->inputs.begin() + 3, value) > 0 ? reader : nullptr;
+    // Values on their way to a cache are copied out of the merged result, which costs less than a layer's
+    // start.
+    if (const Node* const attention = attention_of_cache(editor, *reader)) return attention;
     const bool is_view = only_reshapes(*reader) || reader->is("Transpose") || reader->is("Expand");
     if (!is_view || reader->inputs[0] != value) break;
     value = reader->outputs[0];

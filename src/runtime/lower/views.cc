@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "graph/pattern.h"
+#include "runtime/lower/caches.h"
 
 namespace bitwright {
 namespace {
@@ -63,10 +64,18 @@ ViewedOperand read_through(Editor& editor, const KnownTypes& types, std::size_t 
   std::vector<std::string> shapes;
   std::string source = inputs[input];
   while (const std::optional<ViewStep> step = step_that_makes(editor, types, source)) {
+    if (const std::optional<RepeatedHeads> repeated = find_repeated_heads(editor, types, source)) {
+      operand.steps.insert(operand.steps.begin(),
+                           {.kind = ViewStep::Kind::repeat, .axis = 1, .times = repeated->times});
+      source = repeated->source;
+      continue;
+    }
     operand.steps.insert(operand.steps.begin(), *step);
-    shapes.push_back(editor.add(source + "_shape", "Shape", {source}));
+    if (step->needs_shape()) shapes.push_back(editor.add(source + "_shape", "Shape", {source}));
     source = editor.producer(source)->inputs[0];
   }
+  const Node* const maker = editor.producer(source);
+  operand.may_be_cache = maker != nullptr && maker->op == "Append";
   inputs[input] = source;
   inputs.insert(inputs.end(), shapes.rbegin(), shapes.rend());
   return operand;
