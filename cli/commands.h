@@ -20,6 +20,8 @@ struct Arguments {
   std::string report;
   std::string checkpoint;
   Cluster* cluster = nullptr;  ///< set by `quantize_on_ranks`
+  std::string save;
+  std::string baseline;
   ImageOptions images;
   int threads = 0;
   bool profile = false;

@@ -127,11 +127,14 @@ void add_subcommands(CLI::App& app, Arguments& args) {
 
   Subcommand(app, args, bench_command, "bench", "Measure latency and memory", R"(
   bitwright bench small.onnx --threads 2
-  bitwright bench model.onnx --plan int8 --input sample.npz --profile)")
+  bitwright bench model.onnx --plan int8 --input sample.npz --profile
+  bitwright bench small.onnx --baseline before.json --save after.json)")
       .required("MODEL", args.model, "", "The ONNX model")
       .option("--input", args.input, "DATA", "Its first batch is timed (default: made-up inputs)")
       .option("--plan", args.plan, "NAME|FILE", plan_at_load)
-      .flag("--profile", args.profile, "Also give the time by step and by operator")
+      .flag("--profile", args.profile, "Also give each step's time, and its share of its own limit")
+      .option("--save", args.save, "OUT.json", "Keep this benchmark, to compare a later one with")
+      .option("--baseline", args.baseline, "FILE", "Show what has changed since a saved benchmark")
       .computes();
 
   Subcommand(app, args, inspect_command, "inspect", "Describe a model, and what a plan would do to it", R"(

@@ -4,6 +4,7 @@
 //   bitwright_costs price MODEL TARGET latency|size DATA THREADS [FILE...]   their costs
 //
 // Each FILE is timed straight after the pricing, while the machine is still in the same state.
+#include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <deque>

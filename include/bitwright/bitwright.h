@@ -5,6 +5,7 @@
 #include "bitwright/data.h"
 #include "bitwright/error.h"
 #include "bitwright/inspect.h"
+#include "bitwright/limits.h"
 #include "bitwright/memory.h"
 #include "bitwright/quantize.h"
 #include "bitwright/quantizer.h"

@@ -4,6 +4,7 @@
 
 #include "kernels/attention/narrow.h"
 #include "kernels/engine/attention.h"
+#include "ops/work.h"
 
 namespace bitwright {
 namespace {
@@ -114,7 +115,8 @@ class AttentionOp final : public Op {
       attention.run([&](Index i) { return head(views, output, sources, i); }, options(call), call.pool,
                     scratch.in(call));
     };
-    return {{output.type}, run, layout.bytes()};
+    const Work work = work_of_attention(Work::Unit::f32, views.size, spec_.first_hidden.has_value());
+    return {{output.type}, run, layout.bytes(), std::nullopt, work};
   }
 
   struct Sources {

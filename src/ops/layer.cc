@@ -9,6 +9,7 @@
 #include "kernels/gemm/convert.h"
 #include "ops/operands.h"
 #include "ops/strided.h"
+#include "ops/work.h"
 
 namespace bitwright {
 namespace {
@@ -139,8 +140,10 @@ class Layer final : public Op {
       step.left.rows_per_scaling = geometry.window.output_pixels();
     }
     const Shape output = prepare_epilogue(in, geometry.output, step, layout);
-    return {
-        {{spec_.output_dtype, output}}, [this, step](const Call& call) { run(step, call); }, layout.bytes()};
+    return {.outputs = {{spec_.output_dtype, output}},
+            .run = [this, step](const Call& call) { run(step, call); },
+            .scratch_bytes = layout.bytes(),
+            .work = work_of_layer(spec_, geometry)};
   }
 
  private:

@@ -6,6 +6,7 @@
 #include "ops/operands.h"
 #include "ops/registry.h"
 #include "ops/strided.h"
+#include "ops/work.h"
 
 namespace bitwright {
 namespace {
@@ -60,7 +61,9 @@ Prepared float_matmul(const ProductShape& shape, int threads) {
     };
     gemm.run(product, call.pool, call.scratch);
   };
-  return {{{DType::f32, shape.output}}, run, gemm.scratch_bytes()};
+  const double products = static_cast<double>(element_count(shape.output)) * static_cast<double>(size.depth);
+  const Work work = work_of_products(Work::Unit::f32, products);
+  return {{{DType::f32, shape.output}}, run, gemm.scratch_bytes(), std::nullopt, work};
 }
 
 template <class T>

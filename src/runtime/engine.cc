@@ -107,7 +107,7 @@ std::vector<StepTime> Engine::profile(const TensorMap& inputs, int runs) const {
       for (std::size_t i = 0; i < times.size(); ++i)
         times[i].seconds = std::min(times[i].seconds, seconds[i]);
     }
-    for (std::size_t i = 0; i < times.size(); ++i) times[i].shape = worker.execution.step_shape(i);
+    for (std::size_t i = 0; i < times.size(); ++i) worker.execution.describe_step(i, times[i]);
   });
   std::vector<StepTime> run_steps;  // the others only follow shapes, and cost a repeated run nothing
   for (std::size_t i = 0; i < times.size(); ++i) {

@@ -5,6 +5,7 @@
 
 #include "base/memory_limit.h"
 #include "runtime/row_chain.h"
+#include "runtime/step_work.h"
 
 namespace bitwright {
 
@@ -110,9 +111,8 @@ std::byte* Execution::result_memory(std::size_t i) {
   return result.bytes();
 }
 
-Shape Execution::step_shape(std::size_t step) const {
-  const std::vector<TensorType>& outputs = states_[step].prepared.outputs;
-  return outputs.empty() ? Shape() : outputs[0].shape;
+void Execution::describe_step(std::size_t step, StepTime& record) const {
+  describe_work(program_.steps[step], states_[step].prepared, states_[step].inputs, record);
 }
 
 void Execution::set_type(Slot& slot, DType dtype, const Shape& shape) {

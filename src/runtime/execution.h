@@ -14,6 +14,8 @@
 
 namespace bitwright {
 
+struct StepTime;
+
 class Execution {
  public:
   explicit Execution(const Program& program);
@@ -28,8 +30,8 @@ class Execution {
 
   /// A view that lasts until the next run. It may be a view of an input.
   const Tensor& output(std::size_t i) const { return slots_[program_.outputs[i]].tensor; }
-  /// The shape of the step's first output in the last run.
-  Shape step_shape(std::size_t step) const;
+  /// Fills in the step's shape and work, as they were in the last run.
+  void describe_step(std::size_t step, StepTime& record) const;
 
  private:
   class RowChain;

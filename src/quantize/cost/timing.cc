@@ -38,6 +38,10 @@ double median_time(std::vector<double> times) {
   return (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
 }
 
+bool is_fusible_product(const Layer& layer) {
+  return layer.kernel == Layer::Kernel::linear || layer.kernel == Layer::Kernel::conv;
+}
+
 // The skeleton under one choice.
 struct Probe {
   Choice choice;
@@ -159,7 +163,7 @@ class Timing {
     std::pair best(true, Regions::kNone);
     for (std::size_t i = 0; i < members_.size(); ++i) {
       const Regions::Member& other = members_[i];
-      if (!working_regions.contains(other.region) || other.load.products == 0) continue;
+      if (!working_regions.contains(other.region) || !is_fusible_product(other.layer)) continue;
       const bool is_sibling = other.layer.inputs[0].value == absorbed.layer.inputs[0].value;
       const std::pair distance(
           !is_sibling, std::max(other.region, absorbed.region) - std::min(other.region, absorbed.region));
@@ -181,7 +185,7 @@ class Timing {
       const std::optional<std::size_t> named = Skeleton::region_of_step(step.name);
       region = named.value_or(region);
       seconds[region] += median_time(probe.step_times[i]);
-      if (named && !is_light(step)) working.insert(region);
+      if (named && !step.operations.empty()) working.insert(region);
     }
     probe.loose_seconds = seconds[Regions::kNone];
     std::vector<std::size_t> pools(members_.size());
@@ -190,21 +194,13 @@ class Timing {
     for (std::size_t i = 0; i < members_.size(); ++i) {
       const Regions::Member& member = members_[i];
       const bool is_absorbed =
-          member.load.products > 0 && skeleton_->is_kept[member.region] && !working.contains(member.region);
+          is_fusible_product(member.layer) && skeleton_->is_kept[member.region] && !working.contains(member.region);
       pools[i] = members_[is_absorbed ? host_of(i, working) : i].region;
       products[pools[i]] += member.load.products + 1;
       pooled[pools[i]] += std::exchange(seconds[member.region], 0);
     }
     for (std::size_t i = 0; i < members_.size(); ++i)
       probe.member_seconds.push_back(pooled[pools[i]] * (members_[i].load.products + 1) / products[pools[i]]);
-  }
-
-  // What can be left of a region whose product went into another's step.
-  static bool is_light(const StepTime& step) {
-    static const std::set<std::string> ops = {
-        "Add",   "Concat", "LayerNormalization", "Mul", "Normalize", "Reshape", "Rotate", "RMSNormalization",
-        "Slice", "Split",  "Transpose"};
-    return ops.contains(step.op);
   }
 
   // The mean over the measured members of one kind.

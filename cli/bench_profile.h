@@ -1,0 +1,18 @@
+// `bench --profile`: each step's time, and its share of its own limit.
+#pragma once
+
+#include "json.h"
+
+namespace bitwright::cli {
+
+struct Profile {
+  Profile(const Session& session, const TensorMap& inputs, int runs);
+
+  void print() const;
+  void add_to(Json::Fields& fields) const;
+
+  std::vector<StepTime> steps;
+  Limits limits;
+};
+
+}  // namespace bitwright::cli
