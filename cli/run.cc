@@ -4,6 +4,7 @@
 #include "commands.h"
 #include "json.h"
 #include "progress.h"
+#include "session.h"
 #include "text.h"
 
 namespace bitwright::cli {
@@ -69,7 +70,7 @@ void refuse_to_replace(const std::string& source, const std::string& output) {
 void run_command(const Arguments& arguments) {
   refuse_to_replace(arguments.model, arguments.output);
   refuse_to_replace(arguments.input, arguments.output);
-  const Session session(arguments.model, {.threads = arguments.threads, .plan = arguments.plan});
+  Session session = open_session(arguments);
   const Data data = Data::from_path(arguments.input, arguments.images);
   const std::int64_t total = data.count(session.get_inputs(), Stacks::whole).value_or(0);
 
@@ -92,12 +93,14 @@ void run_command(const Arguments& arguments) {
   };
   data.for_each(session.get_inputs(), run_batch, Stacks::whole);
   progress.erase();
+  session.unload();  // which leaves room to join the results
 
   std::vector<std::string> warnings = session.warnings();
   const TensorMap arrays = join_all(std::move(outputs), warnings);
   defer_signals();
   save_npz(arguments.output, arrays);
 
+  warn_if_over_limit(session.memory_stats(), warnings);
   print_warnings(warnings);
   if (arguments.json) {
     return Json::object({{"output", arguments.output},

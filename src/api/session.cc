@@ -1,40 +1,158 @@
 #include "bitwright/session.h"
 
 #include <algorithm>
+#include <condition_variable>
 
 #include "base/cpu.h"
 #include "base/float_mode.h"
+#include "base/memory_limit.h"
 #include "quantize/card_report.h"
 #include "quantize/export.h"
+#include "quantize/plan_summary.h"
 #include "runtime/engine.h"
 #include "runtime/load.h"
+#include "runtime/residency/residency.h"
 
 namespace bitwright {
 namespace {
 
-Engine make_engine(const std::filesystem::path& path, const SessionOptions& options, ThreadPool& pool,
-                   std::vector<std::string>& warnings) {
+// The source under a plan. Its weights are recipes, so it is small.
+struct PlannedGraph {
+  std::shared_ptr<const Graph> graph;
+  std::vector<std::string> warnings;
+  std::string summary;
+  std::uint64_t opening_bytes = 0;  // the resident memory that making it took, under a limit
+};
+
+std::optional<Plan> find_session_plan(const std::string& name) {
+  return name.empty() ? std::nullopt : std::optional(load_plan(name));
+}
+
+// Calls `work` under the limit, and returns the least resident memory in which it could have been done.
+std::uint64_t memory_to_do(const std::shared_ptr<MemoryAccount>& account, FunctionRef<void()> work) {
   const FloatScope standard_floats;
-  const std::optional<Plan> plan =
-      options.plan.empty() ? std::nullopt : std::optional(load_plan(options.plan));
-  Model model = load_model(path);
-  return with_context(path.string(), [&] {
-    warnings = engine_warnings(model.graph);
-    if (plan) std::ranges::move(apply_plan(model, *plan), std::back_inserter(warnings));
-    return Engine(std::move(model.graph), pool);
-  });
+  if (account->limit == 0) {
+    work();
+    return 0;
+  }
+  Residency no_weights(account);
+  const Residency::Turn turn(no_weights, Residency::Turn::Company::none);
+  const std::uint64_t before = fixed_memory();
+  MemoryMeter meter;
+  work();
+  return before + meter.peak();
 }
 
 }  // namespace
 
-struct Session::State {
+class Session::State {
+ public:
   State(const std::filesystem::path& path, const SessionOptions& options)
-      : file(path.string()), pool(options.threads), engine(make_engine(path, options, pool, warnings)) {}
+      : file(path.string()),
+        pool(options.threads),
+        account(std::make_shared<MemoryAccount>(options.memory_limit)) {
+    const std::optional<Plan> plan = find_session_plan(options.plan);
+    const std::uint64_t reading_bytes =
+        memory_to_do(account, [&] { source = std::make_shared<const Model>(load_model(path)); });
+    planned_ = apply(plan);
+    planned_.opening_bytes = std::max(planned_.opening_bytes, reading_bytes);
+    if (options.load) load(nullptr);
+  }
 
-  std::string file;
+  /// Lends `body` the engine, loading it if need be. Any number of threads may be in it.
+  void with_engine(const TensorMap* inputs, FunctionRef<void(const Engine&)> body) {
+    const auto leave = [](State* state) {
+      const std::scoped_lock lock(state->mutex_);
+      if (--state->users_ == 0) state->unused_.notify_all();
+    };
+    std::unique_lock door(door_);
+    if (!engine_) load(inputs);
+    std::unique_lock lock(mutex_);
+    ++users_;
+    lock.unlock();
+    door.unlock();
+    const std::unique_ptr<State, decltype(leave)> use(this, leave);
+    with_context(file, [&] { body(*engine_); });
+  }
+
+  void unload() {
+    const std::scoped_lock door(door_);
+    if (!engine_) return;
+    const std::unique_ptr<const Engine> old = replace_engine(nullptr);
+    account->evictions += old->loaded_weights();
+    was_unloaded_ = true;
+  }
+
+  void set_plan(const std::string& name) {
+    PlannedGraph planned = apply(find_session_plan(name));
+    const std::scoped_lock door(door_);
+    if (engine_) replace_engine(make_engine(planned, nullptr));
+    const std::scoped_lock lock(mutex_);
+    planned_ = std::move(planned);
+  }
+
+  bool is_loaded() const {
+    const std::scoped_lock lock(mutex_);
+    return engine_ != nullptr;
+  }
+
+  PlannedGraph planned() const {
+    const std::scoped_lock lock(mutex_);
+    return planned_;
+  }
+
+  const std::string file;
   ThreadPool pool;
-  std::vector<std::string> warnings;
-  Engine engine;
+  const std::shared_ptr<MemoryAccount> account;
+  std::shared_ptr<const Model> source;
+
+ private:
+  PlannedGraph apply(const std::optional<Plan>& plan) const {
+    return with_context(file, [&] {
+      PlannedGraph planned{{source, &source->graph}, engine_warnings(source->graph)};
+      if (!plan) return planned;
+      planned.opening_bytes = memory_to_do(account, [&] {
+        Model model = *source;
+        Annotations annotations;
+        std::ranges::move(apply_plan(model, *plan, &annotations), std::back_inserter(planned.warnings));
+        planned.graph = std::make_shared<const Graph>(std::move(model.graph));
+        planned.summary = summarize_plan(plan->name, annotations);
+      });
+      return planned;
+    });
+  }
+
+  std::unique_ptr<const Engine> make_engine(const PlannedGraph& planned, const TensorMap* inputs) {
+    return with_context(file, [&] {
+      const FloatScope standard_floats;
+      const ThreadMemoryLimit limit(account->limit);
+      auto engine = std::make_unique<const Engine>(*planned.graph, pool, account);
+      engine->load(inputs, planned.opening_bytes);
+      return engine;
+    });
+  }
+
+  void load(const TensorMap* inputs) {
+    replace_engine(make_engine(planned_, inputs));
+    if (was_unloaded_) account->reloads += engine_->loaded_weights();
+  }
+
+  // Returns the old one, once nothing runs on it.
+  std::unique_ptr<const Engine> replace_engine(std::unique_ptr<const Engine> engine) {
+    std::unique_lock lock(mutex_);
+    unused_.wait(lock, [&] { return users_ == 0; });
+    return std::exchange(engine_, std::move(engine));
+  }
+
+  // A run passes the door, and whoever changes the engine or the plan holds it shut, so a stream of runs
+  // cannot keep them waiting. Changing either takes both locks, and reading takes one.
+  std::mutex door_;
+  mutable std::mutex mutex_;
+  std::condition_variable unused_;
+  int users_ = 0;
+  bool was_unloaded_ = false;
+  PlannedGraph planned_;
+  std::unique_ptr<const Engine> engine_;
 };
 
 Session::Session(const std::filesystem::path& model, const SessionOptions& options)
@@ -43,35 +161,63 @@ Session::Session(Session&& other) noexcept = default;
 Session& Session::operator=(Session&& other) noexcept = default;
 Session::~Session() = default;
 
-const std::vector<ValueInfo>& Session::get_inputs() const { return state_->engine.inputs(); }
-const std::vector<ValueInfo>& Session::get_outputs() const { return state_->engine.outputs(); }
+const std::vector<ValueInfo>& Session::get_inputs() const { return state_->source->graph.inputs; }
+const std::vector<ValueInfo>& Session::get_outputs() const { return state_->source->graph.outputs; }
 int Session::threads() const { return state_->pool.threads(); }
-const std::vector<std::string>& Session::warnings() const { return state_->warnings; }
+std::vector<std::string> Session::warnings() const { return state_->planned().warnings; }
+
+void Session::unload() {
+  state_->unload();
+  trim_heap();
+}
+
+void Session::load() {
+  state_->with_engine(nullptr, [](const Engine&) {});
+}
+
+bool Session::is_loaded() const { return state_->is_loaded(); }
+void Session::set_plan(const std::string& plan) { state_->set_plan(plan); }
+std::string Session::plan_summary() const { return state_->planned().summary; }
+
+MemoryStats Session::memory_stats() const {
+  const MemoryAccount& account = *state_->account;
+  MemoryStats stats{
+      .resident_bytes = resident_bytes(), .evictions = account.evictions, .reloads = account.reloads};
+  stats.peak_bytes = std::max(peak_resident_bytes(), stats.resident_bytes);
+  if (account.limit == 0) return stats;
+  stats.limit_bytes = account.limit;
+  stats.free_bytes = account.limit - std::min(account.limit, stats.resident_bytes);
+  return stats;
+}
 
 std::vector<Tensor> Session::run(const std::vector<std::string>& output_names,
                                  const TensorMap& inputs) const {
-  std::vector<std::string> all_names;
-  for (const ValueInfo& output : get_outputs()) all_names.push_back(output.name);
+  const std::vector<ValueInfo>& declared = get_outputs();
   for (const std::string& name : output_names) {
-    if (std::ranges::count(all_names, name) == 0) {
-      fail("{}: the model has no output \"{}\"; it gives {}", state_->file, name, join(all_names));
-    }
+    if (std::ranges::find(declared, name, &ValueInfo::name) != declared.end()) continue;
+    std::vector<std::string> all_names;
+    all_names.reserve(declared.size());
+    for (const ValueInfo& output : declared) all_names.push_back(output.name);
+    fail("{}: the model has no output \"{}\"; it gives {}", state_->file, name, join(all_names));
   }
   TensorMap outputs;
   run_into(inputs, outputs);
   std::vector<Tensor> results;
-  for (const std::string& name : output_names.empty() ? all_names : output_names) {
-    results.push_back(outputs.at(name));
-  }
+  results.reserve(declared.size());
+  for (const std::string& name : output_names) results.push_back(outputs.at(name));
+  if (!output_names.empty()) return results;
+  for (const ValueInfo& output : declared) results.push_back(outputs.at(output.name));
   return results;
 }
 
 void Session::run_into(const TensorMap& inputs, TensorMap& outputs) const {
-  with_context(state_->file, [&] { state_->engine.run(inputs, outputs); });
+  state_->with_engine(&inputs, [&](const Engine& engine) { engine.run(inputs, outputs); });
 }
 
 std::vector<StepTime> Session::profile(const TensorMap& inputs, int runs) const {
-  return with_context(state_->file, [&] { return state_->engine.profile(inputs, runs); });
+  std::vector<StepTime> times;
+  state_->with_engine(&inputs, [&](const Engine& engine) { times = engine.profile(inputs, runs); });
+  return times;
 }
 
 std::string instruction_set() { return std::string(isa_name(active_isa())); }

@@ -60,7 +60,40 @@ bool read_fully(const ReadDescriptor& file, std::uint64_t offset, std::span<std:
   return true;
 }
 
+ReadLog*& log_of_thread() {
+  thread_local ReadLog* log = nullptr;
+  return log;
+}
+
 }  // namespace
+
+ReadLog* ReadLog::start() { return log_of_thread() = this; }
+
+void ReadLog::stop(ReadLog* /*log*/) { log_of_thread() = nullptr; }
+
+void ReadLog::add(const fs::path& path, std::uint64_t begin, std::uint64_t end) {
+  for (Extent& extent : extents_) {
+    if (begin > extent.end || end < extent.begin || extent.path != path) continue;
+    extent.begin = std::min(extent.begin, begin);
+    extent.end = std::max(extent.end, end);
+    return;
+  }
+  extents_.push_back({path, begin, end});
+}
+
+// Linux reads no more for one call than the device's own window.
+void ReadLog::read_ahead() const {
+  constexpr std::uint64_t kWindow = 1 << 19;
+  for (const Extent& extent : extents_) {
+    const int file = open(extent.path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (file < 0) return;  // reading it will say why
+    for (std::uint64_t at = extent.begin; at < extent.end; at += kWindow) {
+      posix_fadvise(file, static_cast<off_t>(at), static_cast<off_t>(std::min(kWindow, extent.end - at)),
+                    POSIX_FADV_WILLNEED);
+    }
+    close(file);
+  }
+}
 
 SourceFile::SourceFile(const fs::path& path) : version_(version_of(ReadDescriptor(path))) {
   path_ = fs::absolute(path);
@@ -88,6 +121,8 @@ void SourceFile::read(std::uint64_t offset, std::span<std::byte> target, std::si
       is_complete = read_fully(file, offset + i * stride, target.subspan(i * length, length));
     require_version(version_of(file));
     if (!is_complete) fail("the file ends too soon");
+    if (ReadLog* const log = log_of_thread(); log != nullptr && length > 0)
+      log->add(path_, offset, offset + (pieces - 1) * stride + length);
   });
 }
 

@@ -4,8 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <span>
 #include <string_view>
+#include <vector>
 
 namespace bitwright {
 
@@ -41,6 +43,33 @@ class SourceFile {
 
   std::filesystem::path path_;
   Version version_;
+};
+
+/// Which parts of source files some work read, so that the disk can fetch them ahead when it is done again.
+class ReadLog {
+ public:
+  /// Calls `work`, and adds what it reads on this thread.
+  template <class Work>
+  void record(const Work& work) {
+    const std::unique_ptr<ReadLog, void (*)(ReadLog*)> end(start(), stop);
+    work();
+  }
+  /// Does not wait for the disk. What it fetches is not the process's memory.
+  void read_ahead() const;
+
+ private:
+  friend class SourceFile;
+  struct Extent {
+    std::filesystem::path path;
+    std::uint64_t begin;
+    std::uint64_t end;
+  };
+
+  ReadLog* start();
+  static void stop(ReadLog* log);
+  void add(const std::filesystem::path& path, std::uint64_t begin, std::uint64_t end);
+
+  std::vector<Extent> extents_;
 };
 
 /// A whole file, mapped read-only. Errors give the cause; the caller adds the path.

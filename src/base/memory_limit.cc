@@ -66,12 +66,6 @@ void have_malloc_return_large_blocks() {
 #endif
 }
 
-void trim_heap() {
-#ifdef __GLIBC__
-  malloc_trim(0);
-#endif
-}
-
 std::uint64_t least_limit(std::uint64_t a, std::uint64_t b) { return a == 0 || (b != 0 && b < a) ? b : a; }
 
 }  // namespace
@@ -80,6 +74,12 @@ std::uint64_t resident_bytes() { return process_figure("/proc/self/statm", " ") 
 
 // getrusage would report the parent's peak if that were higher.
 std::uint64_t peak_resident_bytes() { return process_figure("/proc/self/status", "VmHWM:") * 1024; }
+
+void trim_heap() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
 
 MemoryLimit::MemoryLimit(std::uint64_t bytes) : bytes_(bytes) {
   if (bytes == 0) return;

@@ -13,6 +13,9 @@ namespace bitwright {
 std::uint64_t resident_bytes();
 std::uint64_t peak_resident_bytes();
 
+/// Gives the heap's free pages back to the system.
+void trim_heap();
+
 /// Rounded up, in a form that `parse_memory_size` reads, such as "128M".
 std::string memory_size_text(std::uint64_t bytes);
 

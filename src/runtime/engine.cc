@@ -3,15 +3,25 @@
 #include <algorithm>
 #include <limits>
 
+#include "base/float_mode.h"
 #include "runtime/lower.h"
+#include "runtime/residency/limited_runs.h"
+#include "runtime/residency/streamed_op.h"
 
 namespace bitwright {
 namespace {
 
 bool fits(const Tensor& tensor, const ValueInfo& declared) {
-  if (tensor.dtype() != declared.dtype) return false;
+  if (tensor.dtype() != declared.dtype && declared.dtype != DType::undefined) return false;
   const auto allows = [](const Dimension& axis, Index size) { return axis.size.value_or(size) == size; };
   return !declared.shape || std::ranges::equal(*declared.shape, tensor.shape(), allows);
+}
+
+TensorType smallest_type(const ValueInfo& declared) {
+  TensorType type{declared.dtype};
+  for (const Dimension& axis : declared.shape.value_or(std::vector<Dimension>()))
+    type.shape.push_back(axis.size.value_or(1));
+  return type;
 }
 
 std::string names_of(const std::vector<ValueInfo>& values) {
@@ -52,8 +62,9 @@ void bind_inputs(const std::vector<ValueInfo>& declared, const TensorMap& given,
 
 bool overlap(const Tensor& a, const Tensor& b) {
   if (b.size() == 0 || detail::is_cache_view(a) || detail::is_cache_view(b)) return false;
-  return std::less()(a.bytes(), b.bytes() + b.byte_size()) &&
-         std::less()(b.bytes(), a.bytes() + a.byte_size());
+  const std::byte* const first = detail::elements_in_place(a);
+  const std::byte* const second = detail::elements_in_place(b);
+  return std::less()(first, second + b.byte_size()) && std::less()(second, first + a.byte_size());
 }
 
 // A caller may pass one run's output back as an input, as with a cache. That tensor is replaced, not
@@ -63,27 +74,80 @@ void bind_results(const std::vector<ValueInfo>& declared, const TensorMap& input
   bound.clear();
   for (const ValueInfo& output : declared) {
     Tensor& result = outputs[output.name];
-    if (std::ranges::any_of(inputs, [&](const auto& input) { return overlap(input.second, result); }))
-      result = {};
+    const auto is_overlapped = [&](const auto& input) { return overlap(input.second, result); };
+    if (result.size() > 0 && std::ranges::any_of(inputs, is_overlapped)) result = {};
     bound.push_back(&result);
   }
 }
 
 }  // namespace
 
-Engine::Engine(Graph graph, ThreadPool& pool)
-    : inputs_(graph.inputs), outputs_(graph.outputs), program_(lower(std::move(graph))), pool_(pool) {}
+Engine::Engine(Graph graph, ThreadPool& pool, std::shared_ptr<MemoryAccount> account)
+    : Engine(Lowered{}, lower(std::move(graph)), pool, std::move(account)) {}
+
+Engine::Engine(Lowered /*tag*/, Graph graph, ThreadPool& pool, std::shared_ptr<MemoryAccount> account)
+    : inputs_(graph.inputs),
+      outputs_(graph.outputs),
+      pool_(pool),
+      program_(make_program(std::move(graph), std::move(account))) {}
+
+Engine::~Engine() = default;
+
+Program Engine::make_program(Graph graph, std::shared_ptr<MemoryAccount> account) {
+  if (!account) account = std::make_shared<MemoryAccount>(memory_limit());
+  if (account->limit != 0) {
+    limited_ = std::make_unique<LimitedRuns>(graph, std::move(account), pool_);
+    return Program(graph);
+  }
+  const FloatScope as_when_streamed(Denormals::kept);
+  const PreloadedWeights weights(graph, pool_);
+  preloaded_weights_ = weights.count;
+  return Program(graph);
+}
+
+void Engine::load(const TensorMap* inputs, std::uint64_t opening_bytes) const {
+  if (!limited_) return;
+  std::vector<const Tensor*> given;
+  if (inputs != nullptr) bind_inputs(inputs_, *inputs, given);
+  std::vector<TensorType> types;
+  types.reserve(inputs_.size());
+  for (std::size_t i = 0; i < inputs_.size(); ++i)
+    types.push_back(inputs != nullptr ? type_of(*given[i]) : smallest_type(inputs_[i]));
+  limited_->load(program_, types, inputs != nullptr, opening_bytes);
+}
+
+std::int64_t Engine::loaded_weights() const {
+  return limited_ ? limited_->residency().loaded_steps() : preloaded_weights_;
+}
+
+std::shared_ptr<Engine::Worker> Engine::take_worker() const {
+  std::shared_ptr<Worker> worker;
+  if (limited_) {
+    worker = std::static_pointer_cast<Worker>(limited_->residency().unpark());
+  } else if (const std::scoped_lock lock(mutex_); !idle_workers_.empty()) {
+    worker = std::move(idle_workers_.back());
+    idle_workers_.pop_back();
+  }
+  return worker ? worker : std::make_shared<Worker>(Worker{Execution(program_)});
+}
+
+void Engine::keep_worker(std::shared_ptr<Worker> worker) const {
+  if (limited_) return limited_->residency().park(std::move(worker));
+  const std::scoped_lock lock(mutex_);
+  idle_workers_.push_back(std::move(worker));
+}
 
 void Engine::with_worker(const TensorMap& inputs, FunctionRef<void(Worker&)> body) const {
-  std::unique_lock lock(mutex_);
-  if (idle_workers_.empty()) idle_workers_.push_back(std::make_unique<Worker>(Worker{Execution(program_)}));
-  std::unique_ptr<Worker> worker = std::move(idle_workers_.back());
-  idle_workers_.pop_back();
-  lock.unlock();
-  bind_inputs(inputs_, inputs, worker->inputs);
-  body(*worker);  // if this throws, the worker is dropped with whatever state it was left in
-  lock.lock();
-  idle_workers_.push_back(std::move(worker));
+  const auto lend = [&] {
+    std::shared_ptr<Worker> worker = take_worker();
+    bind_inputs(inputs_, inputs, worker->inputs);
+    body(*worker);  // if this throws, the worker is dropped with whatever state it was left in
+    keep_worker(std::move(worker));
+  };
+  if (!limited_) return lend();
+  thread_local std::vector<const Tensor*> given;  // which is not read once the run has begun
+  bind_inputs(inputs_, inputs, given);
+  limited_->run(program_, given, lend);
 }
 
 void Engine::run(const TensorMap& inputs, TensorMap& outputs, const Watcher* watcher) const {
