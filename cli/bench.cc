@@ -1,12 +1,12 @@
 #include <algorithm>
 #include <chrono>
-#include <fstream>
 
 #include "bench_history.h"
 #include "bench_profile.h"
 #include "commands.h"
 #include "json.h"
 #include "progress.h"
+#include "session.h"
 #include "text.h"
 
 namespace bitwright::cli {
@@ -40,22 +40,13 @@ std::vector<double> time_runs(const Session& session, const TensorMap& inputs) {
   return times;
 }
 
-/// getrusage would report the parent's peak if that were higher.
-std::uint64_t peak_memory_bytes() {
-  std::ifstream status("/proc/self/status");
-  std::string word;
-  while (status >> word && word != "VmHWM:") {
-  }
-  std::uint64_t kibibytes = 0;
-  status >> kibibytes;
-  return kibibytes * 1024;
 }
 
 }  // namespace
 
 void bench_command(const Arguments& arguments) {
   const Clock::time_point start = Clock::now();
-  const Session session(arguments.model, {.threads = arguments.threads, .plan = arguments.plan});
+  const Session session = open_session(arguments);
   const double load_ms = 1e3 * seconds_since(start);
   const Data data =
       arguments.input.empty() ? Data::made_up() : Data::from_path(arguments.input, arguments.images);
@@ -65,20 +56,27 @@ void bench_command(const Arguments& arguments) {
   const std::vector<double> times = time_runs(session, batch.arrays);
   const double best_ms = 1e3 * times.front();
   const double median_ms = 1e3 * times[times.size() / 2];
-  const std::uint64_t memory = peak_memory_bytes();
+  const MemoryStats memory = session.memory_stats();
   std::optional<Profile> profile;
   if (arguments.profile) profile.emplace(session, batch.arrays, static_cast<int>(times.size()));
   history.record(times.front());
 
   std::vector<std::string> warnings = session.warnings();
+  warn_if_over_limit(memory, warnings);
   history.add_warnings(warnings);
   print_warnings(warnings);
   if (arguments.json) {
-    Json::Fields fields = {{"threads", session.threads()}, {"instruction_set", instruction_set()},
-                           {"measured_on", batch.origin},  {"inputs", batch.arrays},
-                           {"load_ms", load_ms},           {"runs", times.size()},
-                           {"best_ms", best_ms},           {"median_ms", median_ms},
-                           {"peak_memory_bytes", memory},  {"warnings", warnings}};
+    Json::Fields fields = {{"threads", session.threads()},
+                           {"instruction_set", instruction_set()},
+                           {"measured_on", batch.origin},
+                           {"inputs", batch.arrays},
+                           {"load_ms", load_ms},
+                           {"runs", times.size()},
+                           {"best_ms", best_ms},
+                           {"median_ms", median_ms},
+                           {"peak_memory_bytes", memory.peak_bytes},
+                           {"memory", memory_json(memory)},
+                           {"warnings", warnings}};
     if (profile) profile->add_to(fields);
     history.add_to(fields);
     return Json::object(fields).print();
@@ -90,7 +88,12 @@ void bench_command(const Arguments& arguments) {
   table.add({"latency", fmt::format("{:.3f} ms median, {:.3f} ms best, of {}", median_ms, best_ms,
                                     counted(std::ssize(times), "run"))});
   table.add({"loading", fmt::format("{:.1f} ms", load_ms)});
-  table.add({"peak memory", bytes_text(memory)});
+  table.add({"peak memory", bytes_text(memory.peak_bytes)});
+  if (memory.limit_bytes) {
+    table.add(
+        {"limit", fmt::format("{}, with {} and {}", bytes_text(*memory.limit_bytes),
+                              counted(memory.evictions, "eviction"), counted(memory.reloads, "reload"))});
+  }
   table.print();
   if (profile) profile->print();
   history.print();

@@ -24,6 +24,7 @@ struct Arguments {
   std::string baseline;
   ImageOptions images;
   int threads = 0;
+  std::uint64_t memory_limit = 0;
   bool profile = false;
   bool json = false;
 };

@@ -58,6 +58,16 @@ class Subcommand {
     app_.add_option("--threads", arguments_.threads, "Threads to use (default: every core)")
         ->type_name("N")
         ->check(count);
+    const auto set_limit = [&limit = arguments_.memory_limit](const std::string& size) {
+      try {
+        limit = parse_memory_size(size);
+      } catch (const Error& error) {
+        throw CLI::ValidationError("--memory-limit", error.what());
+      }
+    };
+    app_.add_option_function<std::string>("--memory-limit", set_limit,
+                                          "Keep resident memory under this, such as 512M or 2G")
+        ->type_name("SIZE");
     app_.add_option("--resize", images.resize, "Resize the shorter side to this (default: the crop)")
         ->type_name("PIXELS")
         ->check(count)

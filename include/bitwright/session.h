@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "bitwright/memory.h"
 #include "bitwright/tensor.h"
 
 namespace bitwright {
@@ -14,6 +15,11 @@ struct SessionOptions {
   int threads = 0;
   /// A built-in plan's name or a plan file, applied to a float model as it loads. It must need no data.
   std::string plan;
+  /// A bound on the whole process's resident memory, in bytes; 0 for none. Weights that do not fit are made
+  /// again in each run. Results do not depend on it. See docs/memory.md.
+  std::uint64_t memory_limit = 0;
+  /// If not, the session starts as after `unload`.
+  bool load = true;
 };
 
 /// The time that one step of a run takes. A step is a layer with all that was fused into it.
@@ -40,7 +46,21 @@ class Session {
   const std::vector<ValueInfo>& get_outputs() const;
   int threads() const;
   /// What `inspect` would warn of in the plan, and whether the approximate mode is in use.
-  const std::vector<std::string>& warnings() const;
+  std::vector<std::string> warnings() const;
+
+  /// Frees the weights and activations, once the runs in progress have ended. The plan stays.
+  void unload();
+  /// Makes the weights again from the model's file, with the same bits. A run does this if it has to. Throws
+  /// if the file has changed.
+  void load();
+  bool is_loaded() const;
+  MemoryStats memory_stats() const;
+
+  /// Replaces the plan, as if the session had been opened with this one; "" is none. A session that is not
+  /// loaded stays so. After a failure it is as it was.
+  void set_plan(const std::string& plan);
+  /// One line on the formats and fidelities that the plan has put to use. Empty without a plan.
+  std::string plan_summary() const;
 
   /// Returns the named outputs, or all of them in the model's order if `output_names` is empty.
   std::vector<Tensor> run(const std::vector<std::string>& output_names, const TensorMap& inputs) const;
@@ -53,7 +73,7 @@ class Session {
   std::vector<StepTime> profile(const TensorMap& inputs, int runs = 10) const;
 
  private:
-  struct State;
+  class State;
   std::unique_ptr<State> state_;
 };
 

@@ -21,7 +21,7 @@ from ._results import (
     TenstorrentReport,
     TtnnSettings,
 )
-from ._session import Session, ValueInfo
+from ._session import MemoryStats, Session, ValueInfo
 
 __all__ = [
     "Accuracy",
@@ -33,6 +33,7 @@ __all__ = [
     "ImageOptions",
     "LayerPlan",
     "LayerRole",
+    "MemoryStats",
     "ModelSummary",
     "NodePlan",
     "PlanInfo",

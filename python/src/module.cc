@@ -87,17 +87,32 @@ void bind_tensor(nb::module_& module) {
   module.def("import_writable_dlpack", import_dlpack<>);
 }
 
-void open_session(Session* self, const std::filesystem::path& model, int threads, const std::string& plan) {
-  new (self) Session(model, {.threads = threads, .plan = plan});
+void open_session(Session* self, const std::filesystem::path& model, int threads, const std::string& plan,
+                  std::uint64_t memory_limit, bool load) {
+  new (self) Session(model, {.threads = threads, .plan = plan, .memory_limit = memory_limit, .load = load});
 }
 
 void bind_session(nb::module_& module) {
+  nb::class_<MemoryStats>(module, "MemoryStats")
+      .def_ro("resident_bytes", &MemoryStats::resident_bytes)
+      .def_ro("peak_bytes", &MemoryStats::peak_bytes)
+      .def_ro("limit_bytes", &MemoryStats::limit_bytes)
+      .def_ro("free_bytes", &MemoryStats::free_bytes)
+      .def_ro("evictions", &MemoryStats::evictions)
+      .def_ro("reloads", &MemoryStats::reloads);
+  module.def("parse_memory_size", [](const std::string& size) { return parse_memory_size(size); });
   nb::class_<Session>(module, "Session")
       .def("__init__", open_session, ReleaseGil())
       .def("get_inputs", &Session::get_inputs, nb::rv_policy::copy)
       .def("get_outputs", &Session::get_outputs, nb::rv_policy::copy)
       .def("threads", &Session::threads)
       .def("warnings", &Session::warnings)
+      .def("unload", &Session::unload, ReleaseGil())
+      .def("load", &Session::load, ReleaseGil())
+      .def("is_loaded", &Session::is_loaded)
+      .def("memory_stats", &Session::memory_stats)
+      .def("set_plan", &Session::set_plan, ReleaseGil())
+      .def("plan_summary", &Session::plan_summary)
       .def("run", &Session::run, ReleaseGil());
   module.def("instruction_set", instruction_set);
   module.def("version", version);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <condition_variable>
 
+#include "base/at_scope_end.h"
 #include "base/cpu.h"
 #include "base/float_mode.h"
 #include "base/memory_limit.h"
@@ -61,17 +62,16 @@ class Session::State {
 
   /// Lends `body` the engine, loading it if need be. Any number of threads may be in it.
   void with_engine(const TensorMap* inputs, FunctionRef<void(const Engine&)> body) {
-    const auto leave = [](State* state) {
-      const std::scoped_lock lock(state->mutex_);
-      if (--state->users_ == 0) state->unused_.notify_all();
-    };
     std::unique_lock door(door_);
     if (!engine_) load(inputs);
     std::unique_lock lock(mutex_);
     ++users_;
     lock.unlock();
     door.unlock();
-    const std::unique_ptr<State, decltype(leave)> use(this, leave);
+    const AtScopeEnd leave([&] {
+      const std::scoped_lock relock(mutex_);
+      if (--users_ == 0) unused_.notify_all();
+    });
     with_context(file, [&] { body(*engine_); });
   }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/memory.h"
+#include "base/memory_limit.h"
 #include "formats/steps.h"
 
 namespace bitwright {
@@ -38,7 +39,8 @@ Tensor allocate_part(const TensorType& type) {
 }
 
 Tensor recycle_part(Recycler& recycler, const TensorType& type) {
-  if (type.dtype == DType::undefined) return {};
+  // What a recycler keeps cannot be evicted.
+  if (type.dtype == DType::undefined || memory_limit() != 0) return allocate_part(type);
   const std::shared_ptr<std::byte> memory = recycler.take(byte_size(type.dtype, element_count(type.shape)));
   return {type.dtype, type.shape, memory.get(), memory};
 }

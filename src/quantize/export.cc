@@ -66,7 +66,7 @@ void require_no_calibration(const Annotations& annotations, const Plan& plan, st
        found->layer.name, advice);
 }
 
-std::vector<std::string> apply_plan(Model& model, const Plan& plan) {
+std::vector<std::string> apply_plan(Model& model, const Plan& plan, Annotations* applied) {
   const std::vector<std::string> unprepared = apply_preparation(model.graph, plan.preparation);
   Annotations annotations = annotate(model.graph, plan, false);
   annotations.warnings.insert(annotations.warnings.begin(), unprepared.begin(), unprepared.end());
@@ -75,6 +75,7 @@ std::vector<std::string> apply_plan(Model& model, const Plan& plan) {
   prepare_for_export(model, plan);
   import_model(model);
   simplify(model.graph);
+  if (applied != nullptr) *applied = annotations;
   return std::move(annotations.warnings);
 }
 

@@ -12,8 +12,8 @@ void prepare_for_export(Model& model, const Plan& plan);
 
 /// Quantizes a loaded model for running, exactly as if it had been written and loaded again.
 /// The plan must need no data.
-/// Returns the plan's warnings.
-std::vector<std::string> apply_plan(Model& model, const Plan& plan);
+/// Returns the plan's warnings. `applied`, if given, gets what became of each layer.
+std::vector<std::string> apply_plan(Model& model, const Plan& plan, Annotations* applied = nullptr);
 
 /// What the user must know about running the written file elsewhere.
 std::vector<std::string> file_warnings(const Annotations& annotations);

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <chrono>
 
-#include "base/memory_limit.h"
+#include "runtime/residency/limited_runs.h"
 #include "runtime/row_chain.h"
 #include "runtime/step_work.h"
 
@@ -65,7 +65,7 @@ void Execution::run(std::span<const Tensor* const> inputs, const RunContext& con
 void Execution::run_steps(const RunContext& context, std::span<double> step_seconds) {
   using Clock = std::chrono::steady_clock;
   // A chain needs all its steps' weights at once.
-  auto chain = memory_limit() == 0 ? chains_.begin() : chains_.end();
+  auto chain = run_is_short_of_memory() ? chains_.end() : chains_.begin();
   for (std::size_t i = 0; i < states_.size();) {
     if (chain != chains_.end() && chain->first() == i) {
       const std::size_t end = chain->end();

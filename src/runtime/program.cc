@@ -12,6 +12,8 @@
 namespace bitwright {
 namespace {
 
+constexpr const char* kGivenOp = "bitwright.op";
+
 class Watch final : public Op {
  public:
   explicit Watch(Attributes& attributes) : label_(attributes.require<std::string>("label")) {}
@@ -51,16 +53,15 @@ class ValueNumbers {
 };
 
 bool works_on_rows(const Node& node) {
+  if (node.attributes.contains(kHasHiddenInputs)) return false;
   if (node.domain == kRuntimeDomain) return node.op == "Linear" || node.op == "NormalizedCodes";
   if (node.is("LayerNormalization") || node.is("RMSNormalization")) return node.get<Index>("axis", -1) == -1;
   return node.is("Add") || node.is("Mul");
 }
 
 Program::Step make_step(const Node& node, ValueNumbers& numbers) {
-  const OpDef* const definition = find_step_op(node);
-  if (definition == nullptr) fail("operator {} is not supported", qualified_op(node));
   const std::string& name = node.name.empty() && !node.outputs.empty() ? node.outputs[0] : node.name;
-  Program::Step step{make_op(*definition, node), name, node.op, describe(node)};
+  Program::Step step{make_step_op(node), name, node.op, describe(node)};
   for (const std::string& value : values_read(node)) step.inputs.push_back(numbers.find(value));
   for (const std::string& value : node.outputs) step.outputs.push_back(numbers.define(value));
   while (!step.outputs.empty() && !node.has_output(step.outputs.size() - 1)) step.outputs.pop_back();
@@ -125,6 +126,18 @@ const OpDef* find_step_op(const Node& node) {
   if (node.domain == kRuntimeDomain) return node.op == kWatch.name ? &kWatch : find_in(fused, node.op);
   const OpDef* const standard = find_standard_op(node);
   return standard == nullptr && node.domain.empty() ? find_in(control_flow, node.op) : standard;
+}
+
+std::unique_ptr<Op> make_step_op(const Node& node) {
+  if (const Payload* const given = node.find<Payload>(kGivenOp))
+    return std::any_cast<const std::function<std::unique_ptr<Op>()>&>(given->value)();
+  const OpDef* const definition = find_step_op(node);
+  if (definition == nullptr) fail("operator {} is not supported", qualified_op(node));
+  return make_op(*definition, node);
+}
+
+void give_op(Node& node, std::function<std::unique_ptr<Op>()> make) {
+  node.attributes[kGivenOp] = Payload{std::move(make)};
 }
 
 Program::Program(const Graph& graph, const std::vector<std::string>& captured) {

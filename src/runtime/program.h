@@ -17,6 +17,13 @@ Node watch(const std::string& value, const std::string& label);
 /// Null if there is none.
 const OpDef* find_step_op(const Node& node);
 
+/// Constructs the operator of such a node, which packs any weights.
+std::unique_ptr<Op> make_step_op(const Node& node);
+/// Has `make_step_op` call `make` for this node, in place of its operator's constructor.
+void give_op(Node& node, std::function<std::unique_ptr<Op>()> make);
+/// An attribute of such a node, if its operator supplies some of the inputs that the node omits.
+inline constexpr const char* kHasHiddenInputs = "bitwright.hidden_inputs";
+
 struct Program {
   static constexpr int kOmitted = -1;
 

@@ -104,9 +104,10 @@ def assert_same(found, expected):
 
 
 def peak_of(*command):
-    """In bytes, as the system counts it. A small launcher stands between, as a child inherits its parent's."""
+    """In bytes, as the system counts it. A launcher stands between, as a child inherits its parent's."""
     launcher = (
-        "import os, sys; _, status, used = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0);"
+        "import os, sys;"
+        "_, status, used = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0);"
         "print(status, used.ru_maxrss * 1024)"
     )
     done = subprocess.run(
@@ -183,7 +184,7 @@ def test_a_refusal_allows_for_the_inputs(cli, executable, tmp_path):
     assert least - 8 * MIB < peak_of(executable, *run, "--memory-limit", least) <= least
 
     session = bw.Session(tmp_path / "m.onnx", memory_limit=least_limit(tmp_path / "m.onnx"))
-    with pytest.raises(bw.Error, match="activations take 12[89]M for these inputs"):
+    with pytest.raises(bw.Error, match=r"activations take 12[89]M for these inputs"):
         session.run(None, {"x": normal(4096, 1)})
     assert session.run(None, {"x": np.zeros((2, 1), np.float32)})[0].item() == normal(8192).max()
 
@@ -214,6 +215,26 @@ def test_a_run_reloads_only_what_does_not_fit(stack):
     assert (stats.evictions, stats.reloads, stats.limit_bytes) == (0, 0, 1 << 40)
     assert stats.free_bytes + stats.resident_bytes == 1 << 40
     assert stats.peak_bytes >= stats.resident_bytes
+
+
+def test_many_rows_run_in_bands_under_a_limit(tmp_path):
+    nodes = [
+        node("MatMul", ["x", "a"], ["p"]),
+        node("LayerNormalization", ["p", "gain"], ["n"]),
+        node("MatMul", ["n", "b"], ["q"]),
+        node("Mul", ["by_row", "q"], ["y"]),
+    ]
+    weights = {
+        "a": normal(64, 64),
+        "b": normal(64, 64, seed=1),
+        "gain": normal(64),
+        "by_row": normal(1100, 64),
+    }
+    feed = {"x": normal(1100, 64, seed=2)}
+    path = save(make_model(nodes, feed, ["y"], weights), tmp_path / "model.onnx")
+    session = bw.Session(path, threads=2, memory_limit="1T")
+    for _ in range(2):
+        assert_same(session.run(None, feed), run_ours(path, feed, threads=1))
 
 
 def test_unloading_frees_the_memory(stack):

@@ -6,6 +6,9 @@
 
 namespace bitwright {
 
+/// Whether this thread is in a run whose weights may have to be loaded or evicted on its way.
+bool run_is_short_of_memory();
+
 class LimitedRuns {
  public:
   /// Rewrites `graph`, which is lowered, to take its weights from this object.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <condition_variable>
 
+#include "base/at_scope_end.h"
 #include "base/float_mode.h"
 
 namespace bitwright {
@@ -15,18 +16,6 @@ constexpr std::chrono::milliseconds kMeasuringInterval{20};
 constexpr std::uint64_t kAllMemory = std::uint64_t{1} << 60;
 
 std::uint64_t left_of(std::uint64_t whole, std::uint64_t taken) { return whole - std::min(whole, taken); }
-
-template <class Action>
-class AtScopeEnd {
- public:
-  explicit AtScopeEnd(Action action) : action_(std::move(action)) {}
-  AtScopeEnd(const AtScopeEnd&) = delete;
-  AtScopeEnd& operator=(const AtScopeEnd&) = delete;
-  ~AtScopeEnd() { action_(); }
-
- private:
-  Action action_;
-};
 
 // A watcher may run another engine, which must not wait for the run that called it.
 int& turns_of_thread() {
@@ -45,7 +34,8 @@ Footprint measured_footprint(const StepWeights& step, MemoryMeter& meter) {
   }
   footprint = {left_of(footprint.held, whole) + shares, std::max(footprint.peak, whole)};
   const bool packs_when_prepared = step.node.is("LSTM") || step.node.is("GRU") || step.node.is("RNN");
-  if (packs_when_prepared) footprint.peak = std::max(footprint.peak, 2 * whole);
+  // When a shape changes, the old packed copy lasts until the new one is made.
+  if (packs_when_prepared) footprint.peak = std::max(footprint.peak, 3 * whole);
   return footprint;
 }
 
@@ -247,6 +237,16 @@ void Residency::expect_activations(std::uint64_t bytes) {
 
 std::uint64_t Residency::room_for_activations() const {
   return left_of(account_->limit, fixed_bytes_ + largest_peak_ + kMemoryHeadroom);
+}
+
+bool Residency::has_ample_room() const {
+  const std::scoped_lock lock(registry().mutex);
+  std::uint64_t held = 0;
+  for (const auto& step : steps_) {
+    if (!step->loaded && !step->by_rows && step->graph == 0) return false;
+    held += step->loaded ? step->footprint.held : 0;
+  }
+  return held + 2 * activations_ <= room_for_activations();
 }
 
 // Tables come last, since they lose least by staying on the disk.

@@ -55,6 +55,8 @@ class Residency {
   void expect_activations(std::uint64_t bytes);
   /// The most that activations could take.
   std::uint64_t room_for_activations() const;
+  /// Whether the main graph's weights are all in memory, with room for twice the activations.
+  bool has_ample_room() const;
   /// Loads the weights that will be able to stay, from the first step on.
   void fill(ThreadPool& pool);
 

@@ -73,7 +73,7 @@ std::shared_ptr<LoadedStep::Binding> LoadedStep::bind(const std::shared_ptr<cons
                                                       std::span<const Tensor* const> inputs,
                                                       const RunContext& context) {
   std::unique_lock lock(mutex_);
-  std::erase_if(bindings_, [&](const auto& old) { return old->user.expired() || old->user.lock() == user; });
+  std::erase_if(bindings_, [](const auto& old) { return old->user.expired(); });
   lock.unlock();
   auto binding = std::make_shared<Binding>();
   binding->step = this;

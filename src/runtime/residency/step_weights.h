@@ -49,7 +49,7 @@ class LoadedStep {
 
   LoadedStep(const Node& node, const std::vector<BoundConstant>& constants);
 
-  /// `inputs` omits the bound constants. The result replaces any other of the same `user`.
+  /// `inputs` omits the bound constants. The result is kept for as long as `user` lives.
   std::shared_ptr<Binding> bind(const std::shared_ptr<const void>& user,
                                 std::span<const Tensor* const> inputs, const RunContext& context);
 

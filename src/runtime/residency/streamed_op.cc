@@ -60,6 +60,7 @@ class WeightStreamer {
       StepWeights& step =
           with_context(describe(node), [&]() -> StepWeights& { return residency_.add(node, bound, number); });
       for (const BoundConstant& each : bound) node.inputs[each.input].clear();
+      if (!bound.empty()) node.attributes[kHasHiddenInputs] = Index{1};
       give_op(node,
               [&residency = residency_, &step] { return std::make_unique<StreamedOp>(residency, step); });
     }
@@ -101,18 +102,16 @@ void list_packing_steps(Graph& graph, std::vector<std::shared_ptr<PreloadedOp>>&
 
 }  // namespace
 
-// What one execution keeps of the step.
+// What one preparation of the step keeps. The bands of a RowChain run it on several threads at once.
 struct StreamedOp::Use {
+  std::mutex mutex;
   std::weak_ptr<LoadedStep::Binding> binding;
-  std::shared_ptr<LoadedStep> lender;  // if the step's results lie in its own memory
-  std::size_t scratch_bytes = 0;       // that the execution provides
+  std::size_t scratch_bytes = 0;  // that the execution provides
   Buffer more_scratch;
 };
 
 Prepared StreamedOp::prepare(Inputs& in) const {
-  if (!in.state().has_value()) in.state() = std::make_shared<Use>();
-  const auto use = std::any_cast<std::shared_ptr<Use>>(in.state());
-  use->binding.reset();
+  const auto use = std::make_shared<Use>();
   if (step_.by_rows) return prepare_table(in, use);
 
   const std::shared_ptr<LoadedStep> loaded = residency_.acquire(step_, in.context().pool);
@@ -122,7 +121,7 @@ Prepared StreamedOp::prepare(Inputs& in) const {
     if (in.has(input)) in.value(input);
   }
   Prepared prepared = binding->prepared;
-  use->lender = prepared.lent ? loaded : nullptr;
+  if (prepared.lent) in.state() = std::pair(use, loaded);  // the results lie in their memory
   use->scratch_bytes = prepared.scratch_bytes;
   if (prepared.lent || (prepared.is_view() && in.has(0))) return prepared;
   prepared.run = [this, use](const Call& call) { run(use, call, residency_.acquire(step_, call.pool)); };
@@ -141,12 +140,14 @@ Prepared StreamedOp::prepare_table(Inputs& in, const std::shared_ptr<Use>& use) 
 
 void StreamedOp::run(const std::shared_ptr<Use>& use, const Call& call,
                      const std::shared_ptr<LoadedStep>& loaded) const {
+  std::unique_lock lock(use->mutex);
   std::shared_ptr<LoadedStep::Binding> binding = use->binding.lock();
   if (!binding || binding->step != loaded.get())
     use->binding = binding = loaded->bind(use, call.inputs, {call.pool, call.watcher});
+  lock.unlock();
   const Prepared& prepared = binding->prepared;
   Call bound = call;
-  bound.inputs = binding->inputs;
+  if (!step_.constants.empty()) bound.inputs = binding->inputs;
   if (prepared.scratch_bytes > use->scratch_bytes)
     bound.scratch = use->more_scratch.reserve(prepared.scratch_bytes);
   if (prepared.is_view()) {  // of a constant, which may be gone before the view is read
