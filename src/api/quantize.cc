@@ -9,6 +9,7 @@
 #include "base/float_mode.h"
 #include "io/onnx.h"
 #include "quantize/accuracy.h"
+#include "quantize/algorithms/tuner.h"
 #include "quantize/card_report.h"
 #include "quantize/convert.h"
 #include "quantize/export.h"
@@ -159,7 +160,8 @@ class Quantization {
     prepared_ = model.graph;
     Annotations annotations = annotate(prepared_, plan_, options_.calib.has_value());
     if (!options_.calib) require_no_calibration(annotations, plan_, "give some with --calib");
-    const Scalings scalings = options_.calib ? calibrate(*options_.calib, annotations) : Scalings();
+    const Scalings scalings = tune(annotations);
+    model.graph = prepared_;
     convert(model.graph, annotations, scalings, options_.progress);
     prepare_for_export(model, plan_);
     narrow_exact_constants(model.graph);
@@ -171,15 +173,20 @@ class Quantization {
     return model;
   }
 
-  Scalings calibrate(const Data& data, Annotations& annotations) {
-    Calibrator calibrator(prepared_, annotations, pool_);
-    const auto observe = [&](const Batch& batch) {
-      calibrator.observe(batch);
-      if (!options_.eval) kept_.offer(batch);
+  // The data is read once, even if nothing needs it.
+  Scalings tune(Annotations& annotations) {
+    const auto read = [&](Stacks stacks, FunctionRef<void(const Batch&)> visit) {
+      const auto take = [&](const Batch& batch) {
+        visit(batch);
+        if (!options_.eval) kept_.offer(batch);
+      };
+      report_.calibration_samples = for_each_batch(*options_.calib, "calibrating", "calibration", take, stacks);
     };
-    report_.calibration_samples =
-        for_each_batch(data, "calibrating", "calibration", observe, calibrator.stacks());
-    return calibrator.finish();
+    const int passes = Tuner::passes(annotations.layers);
+    if (options_.calib && passes == 0) read(Stacks::split, [](const Batch& batch) { check_sample(batch); });
+    Tuner tuner(prepared_, passes > 1 ? replayable(read, workspace_) : Samples(read), workspace_);
+    tuner.gather(annotations.layers);
+    return tuner.apply(prepared_, annotations);
   }
 
   void warn_if_little_changed(const Annotations& annotations) {
@@ -241,6 +248,8 @@ class Quantization {
   Plan plan_;
   std::optional<Card> card_;
   ThreadPool pool_;
+  Ranks ranks_;
+  Workspace workspace_{pool_, ranks_, Spill(), options_.progress};
   Model source_;
   ReportFile page_;
   Graph prepared_;  // the float graph that the rules see

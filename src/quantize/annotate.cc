@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/dtype.h"
+#include "quantize/algorithms/choices.h"
 #include "quantize/cadence_patterns.h"
 #include "quantize/calls_checks.h"
 #include "quantize/card_report.h"
@@ -53,6 +54,7 @@ Annotation apply(const Rule& rule, const LayerPattern& pattern, Layer layer) {
   if (pattern.has_weights && rule.weights.is_f32() && !needs_call(rule.arithmetic))
     annotation.reason = "its rule keeps the weights float";
   drop_what_cannot_be_honoured(annotation);
+  use_algorithms(annotation, rule.algorithms);
   return annotation;
 }
 
@@ -227,6 +229,7 @@ void Annotation::keep_float(const std::string& why) {
   weights = outputs = activations;
   bias.reset();
   arithmetic = {};
+  algorithms = {};
 }
 
 void Annotation::keep_activations_float(const std::string& why) {

@@ -17,6 +17,7 @@ struct Annotation {
   std::optional<Format> bias;  ///< as in Rule
   ObserverKind observer;
   Arithmetic arithmetic;
+  Algorithms algorithms;  ///< set by `use_algorithms`
   /// The rule is one of calibrated activations, whose files hold standard operators alone.
   bool is_portable = false;
   std::string reason;  ///< for what stays float
@@ -26,7 +27,7 @@ struct Annotation {
     return activations.is_scaled() && activations.per == Grouping::tensor;
   }
   bool has_calibrated_outputs() const { return outputs.is_scaled() && outputs.per == Grouping::tensor; }
-  bool needs_data() const { return has_calibrated_inputs() || has_calibrated_outputs(); }
+  bool needs_data() const { return has_calibrated_inputs() || has_calibrated_outputs() || algorithms.needs_data(); }
   bool is_float() const;
 
   void keep_float(const std::string& why);

@@ -7,7 +7,9 @@
 #include "ops/registry.h"
 #include "quantize/cadence_patterns.h"
 #include "quantize/histogram.h"
-#include "runtime/engine.h"
+#include "quantize/stream/pass.h"
+#include "quantize/stream/shared_results.h"
+#include "runtime/program.h"
 
 namespace bitwright {
 namespace {
@@ -33,11 +35,10 @@ std::vector<RoundingKey> all_keys(const Annotation& annotation) {
 }
 
 // Each tensor is watched in the graphs of the layers that round it.
-Graph with_watches(Graph graph, const Annotations& annotations) {
+Graph with_watches(Graph graph, std::span<const Annotation> layers) {
   std::unordered_map<std::string, std::vector<RoundingKey>> keys_by_node;
-  for (const Annotation& annotation : annotations.layers) {
-    if (annotation.needs_data()) keys_by_node[annotation.layer.nodes[0]] = all_keys(annotation);
-  }
+  for (const Annotation& annotation : layers)
+    std::ranges::copy(all_keys(annotation), std::back_inserter(keys_by_node[annotation.layer.nodes[0]]));
   edit_graphs(graph, [&](Editor& editor) {
     std::unordered_set<std::string> watched;
     editor.for_each_node([&](const Node& node) {
@@ -48,6 +49,8 @@ Graph with_watches(Graph graph, const Annotations& annotations) {
   });
   return graph;
 }
+
+bool uses_histogram(const RoundingKey& key) { return key.observer.method == ObserverKind::Method::histogram; }
 
 bool holds_mask(Range range) { return range.low <= -kMaskMagnitude && range.high < -range.low / 1024; }
 
@@ -61,84 +64,260 @@ std::string fault_of(const Observer& observer) {
   return {};
 }
 
-// The keys, in groups that must end up with one scaling.
-std::vector<std::vector<RoundingKey>> key_groups(const Annotations& annotations) {
+// Keys that must end up with one scaling.
+using KeyGroup = std::vector<RoundingKey>;
+
+std::vector<KeyGroup> key_groups(std::span<const Annotation> layers) {
   std::map<RoundingKey, RoundingKey> parents;
   const auto leader = [&](RoundingKey key) {
     while (parents.try_emplace(key, key).first->second != key) key = parents.at(key);
     return key;
   };
-  for (const Annotation& annotation : annotations.layers) {
+  for (const Annotation& annotation : layers) {
     const std::vector<RoundingKey> keys = all_keys(annotation);
     for (const RoundingKey& key : keys) {
       const RoundingKey own = leader(key);
       if (annotation.layer.shares_scaling && key.has_settings_of(keys[0])) parents.at(own) = leader(keys[0]);
     }
   }
-  std::map<RoundingKey, std::vector<RoundingKey>> members;
+  std::map<RoundingKey, KeyGroup> members;
   for (const auto& [key, parent] : parents) members[leader(key)].push_back(key);
-  std::vector<std::vector<RoundingKey>> groups;
+  std::vector<KeyGroup> groups;
   for (auto& [key, group] : members) groups.push_back(std::move(group));
   return groups;
 }
 
-// Torchao's observers, one for each group of keys. One that several tensors share must see them in the order
-// in which the graph defines them, whatever order the runtime chooses, so those wait for the end of the run.
-class Histograms {
+// Feeds torchao's observers. One that several watches serve must see each batch's tensors in the order in which
+// the graph defines them, whatever order they are computed in, so those wait for the end of the batch's run.
+class HistogramFeeder {
  public:
-  Histograms(const Graph& graph, const Annotations& annotations) {
-    for (const std::vector<RoundingKey>& group : key_groups(annotations)) {
-      if (group[0].observer.method != ObserverKind::Method::histogram) continue;
-      HistogramObserver& observer = observers_.emplace_back();
-      for (const RoundingKey& key : group) {
-        by_key_.emplace(key, &observer);
-        by_value_[key.value].push_back(&observer);
-        if (group.size() > 1) shared_positions_.emplace(key.value, 0);
-      }
+  explicit HistogramFeeder(const Spill& spill) : spill_(spill) {}
+
+  /// `observer` must outlive this.
+  void connect(const KeyGroup& group, HistogramObserver& observer) {
+    for (const RoundingKey& key : group) {
+      by_value_[key.value].push_back(&observer);
+      if (group.size() > 1) shared_positions_.emplace(key.value, 0);
     }
-    number_shared_values(graph);
   }
 
-  bool is_empty() const { return observers_.empty(); }
-  /// Null for a key with another observer.
-  const HistogramObserver* find(const RoundingKey& key) const {
-    const auto found = by_key_.find(key);
-    return found != by_key_.end() ? found->second : nullptr;
-  }
-
-  void add(const std::string& name, const Tensor& value) {
-    const auto shared = shared_positions_.find(name);
-    if (shared == shared_positions_.end()) return feed(name, value);
-    waiting_.emplace(shared->second, std::pair(name, value.clone()));
-  }
-
-  void end_run() {
-    for (const auto& [position, named] : std::exchange(waiting_, {})) feed(named.first, named.second);
-  }
-
- private:
-  void number_shared_values(const Graph& graph) {
+  /// Follows the last `connect`.
+  void find_order(const Graph& watched) {
+    std::unordered_set<std::string> seen;
+    for_each_node(watched, [&](const Node& node) {
+      if (node.op == "Watch" && by_value_.contains(node.inputs[0]) && !seen.insert(node.inputs[0]).second)
+        shared_positions_.emplace(node.inputs[0], 0);
+    });
     Index position = 0;
     const auto number = [&](const std::string& value) {
       const auto found = shared_positions_.find(value);
       if (found != shared_positions_.end()) found->second = ++position;
     };
-    for_each_graph(graph, [&](const Graph& each) {
+    for_each_graph(watched, [&](const Graph& each) {
       for (const auto& [name, constant] : each.constants) number(name);
       for (const ValueInfo& input : each.inputs) number(input.name);
       for (const Node& node : each.nodes) std::ranges::for_each(node.outputs, number);
     });
   }
 
-  void feed(const std::string& name, const Tensor& value) {
-    for (HistogramObserver* observer : by_value_[name]) observer->add(value.values<float>());
+  bool is_empty() const { return by_value_.empty(); }
+
+  void add(Index batch, const std::string& name, const Tensor& value) {
+    const auto shared = shared_positions_.find(name);
+    if (shared == shared_positions_.end()) return feed(name, value);
+    waiting_[batch].emplace(shared->second, std::pair(name, spill_.keep(value)));
   }
 
-  std::deque<HistogramObserver> observers_;
-  std::map<RoundingKey, HistogramObserver*> by_key_;
+  void end_batch(Index batch) {
+    for (const auto& [position, named] : waiting_[batch]) feed(named.first, named.second.load());
+    waiting_.erase(batch);
+  }
+
+ private:
+  void feed(const std::string& name, const Tensor& value) {
+    const auto found = by_value_.find(name);
+    if (found == by_value_.end()) return;
+    for (HistogramObserver* observer : found->second) observer->add(value.values<float>());
+  }
+
+  Spill spill_;
   std::unordered_map<std::string, std::vector<HistogramObserver*>> by_value_;
   std::unordered_map<std::string, Index> shared_positions_;
-  std::multimap<Index, std::pair<std::string, Tensor>> waiting_;
+  std::map<Index, std::multimap<Index, std::pair<std::string, Constant>>> waiting_;  // by batch and position
+};
+
+struct Observed {
+  Observer observer;
+  bool is_float = true;  // a value's type may show only when the model runs
+};
+
+struct Observations {
+  std::map<std::string, Observed> values;
+  std::map<RoundingKey, HistogramObserver> histograms;  // each key of a group has a copy
+
+  bool knows(const RoundingKey& key) const {
+    const auto found = values.find(key.value);
+    return found != values.end() && (found->second.observer.keeps_counts() || !key.observer.needs_counts()) &&
+           (!uses_histogram(key) || histograms.contains(key));
+  }
+};
+
+// One pass over the samples, for some groups of keys.
+class Observation {
+ public:
+  Observation(const std::vector<KeyGroup>& groups, Workspace& workspace)
+      : workspace_(workspace), feeder_(workspace.spill) {
+    for (const KeyGroup& group : groups) {
+      for (const RoundingKey& key : group) {
+        Observed& observed = values_.try_emplace(key.value, Observed{Observer(false)}).first->second;
+        if (key.observer.needs_counts()) observed.observer = Observer(true);
+      }
+      if (!uses_histogram(group[0])) continue;
+      HistogramObserver& histogram = histograms_.emplace_back(group, HistogramObserver()).second;
+      if (workspace.ranks.owns(std::ssize(histograms_) - 1)) feeder_.connect(group, histogram);
+    }
+  }
+
+  void run(const Graph& graph, std::span<const Annotation> layers, const Samples& samples) {
+    Graph watched = with_watches(graph, layers);
+    feeder_.find_order(watched);
+    const Pass pass{
+        .stage = "calibrating",
+        .stacks = Calibrator::stacks(layers),
+        .takes = [&](Index number, const Batch& batch) { return takes(number, batch); },
+        .watch = [&](Index number, const std::string& name, const Tensor& value) { add(number, name, value); },
+        .finish = [&](Index number, const TensorMap&) { end_batch(number); }};
+    run_pass(std::move(watched), samples, pass, workspace_);
+  }
+
+  /// Gives `known` what all the ranks have seen.
+  void merge_into(Observations& known) const {
+    std::map<std::string, Observed> merged;
+    ByteWriter writer;
+    for (const auto& [name, observed] : values_) {
+      observed.observer.write(writer);
+      writer.put(observed.is_float);
+      merged.emplace(name, Observed{Observer(observed.observer.keeps_counts())});
+    }
+    for (const auto& [group, histogram] : histograms_) {
+      histogram.write(writer);
+      for (const RoundingKey& key : group) known.histograms[key] = {};
+    }
+    for (const Bytes& message : workspace_.ranks.all_gather(writer.take())) {
+      ByteReader reader(message);
+      for (auto& [name, observed] : merged) {
+        observed.observer.merge(Observer::read(reader));
+        observed.is_float &= reader.get<bool>();
+      }
+      for (const auto& [group, own] : histograms_) {
+        const HistogramObserver histogram = HistogramObserver::read(reader);
+        for (const RoundingKey& key : histogram.is_empty() ? KeyGroup() : group) known.histograms[key] = histogram;
+      }
+    }
+    for (const auto& [name, observed] : merged) {
+      Observed& kept = known.values.try_emplace(name, observed).first->second;
+      if (observed.observer.keeps_counts()) kept = observed;
+    }
+  }
+
+ private:
+  bool takes(Index number, const Batch& batch) {
+    if (!workspace_.ranks.owns(number)) return !feeder_.is_empty();
+    if (std::optional<std::string> suspicion = check_sample(batch)) suspicions_[number].message = std::move(*suspicion);
+    return true;
+  }
+
+  void add(Index number, const std::string& name, const Tensor& value) {
+    Observed& observed = values_.at(name);
+    if (value.dtype() != DType::f32) {
+      observed.is_float = false;
+      return;
+    }
+    if (workspace_.ranks.owns(number)) observed.observer.add(value.values<float>());
+    feeder_.add(number, name, value);
+    if (const auto suspicion = suspicions_.find(number); suspicion != suspicions_.end())
+      suspicion->second.is_proved |= !is_finite(range_of(value.values<float>()));
+  }
+
+  void end_batch(Index number) {
+    feeder_.end_batch(number);
+    const auto suspicion = suspicions_.extract(number);
+    if (suspicion && suspicion.mapped().is_proved) throw Error(suspicion.mapped().message);
+  }
+
+  struct Suspicion {
+    std::string message;
+    bool is_proved = false;
+  };
+
+  Workspace& workspace_;
+  std::map<std::string, Observed> values_;
+  std::deque<std::pair<KeyGroup, HistogramObserver>> histograms_;
+  HistogramFeeder feeder_;
+  std::map<Index, Suspicion> suspicions_;  // by batch
+};
+
+// Reads the observations for one set of annotations.
+class RangeReader {
+ public:
+  RangeReader(const Observations& known, const Calibrator::Aliases& aliases) : known_(known), aliases_(aliases) {}
+
+  void drop_unusable(Annotation& annotation) const {
+    for (const RoundingKey& key : input_keys(annotation)) {
+      const std::string fault = fault_of(observed(key).observer);
+      if (!fault.empty())
+        annotation.keep_activations_float(text("activations stay float: \"{}\" {}", key.value, fault));
+    }
+    const std::string fault =
+        annotation.has_calibrated_outputs() ? fault_of(observed(RoundingKey::of_output(annotation)).observer) : "";
+    if (fault.empty()) return;
+    annotation.outputs = find_format("f32");
+    annotation.reason = "the result stays float: it " + fault;
+  }
+
+  // Cadence's quantizers round whatever they match, so only what leaves no scale at all stays float.
+  void drop_unusable_for_cadence(Annotation& annotation, std::vector<std::string>& warnings) const {
+    std::string trouble;
+    for (const RoundingKey& key : all_keys(annotation)) {
+      const auto& [observer, is_float] = observed(key);
+      if (!is_float) return annotation.keep_float(text("\"{}\" is not float32", key.value));
+      const Range range = observer.extremes();
+      const bool drops_infinity = uses_histogram(key);
+      if (std::isnan(range.low) || std::isnan(range.high) || (!is_finite(range) && !drops_infinity))
+        return annotation.keep_float(text("\"{}\" holds infinity or NaN", key.value));
+      if (!trouble.empty()) continue;
+      if (observer.is_empty()) {
+        trouble = text("\"{}\" never had a value in calibration, which alone gives a scale of 1", key.value);
+      } else if (holds_mask(range) || !is_finite(range)) {
+        trouble = text("\"{}\" holds a mask or infinity, which is rounded like any other value", key.value);
+      }
+    }
+    if (!trouble.empty()) warnings.push_back(text("layer \"{}\": {}", annotation.layer.name, trouble));
+  }
+
+  // With nothing observed, the scale is 1 and the zero point 0.
+  Scaling scaling_of(const KeyGroup& group) const {
+    const Format& format = group[0].format;
+    if (uses_histogram(group[0])) {
+      const HistogramObserver& histogram = known_.histograms.at(as_observed(group[0]));
+      return histogram.is_empty() ? Scaling{} : choose_scaling(format, histogram.range(format.element.bits));
+    }
+    Observer together;
+    for (const RoundingKey& key : group) together.merge(observed(key).observer);
+    return together.is_empty() ? Scaling{} : choose_scaling(format, together.range(group[0].observer, format));
+  }
+
+  const Observed& observed(const RoundingKey& key) const { return known_.values.at(as_observed(key).value); }
+
+ private:
+  RoundingKey as_observed(RoundingKey key) const {
+    if (const auto alias = aliases_.find(key.value); alias != aliases_.end()) key.value = alias->second;
+    if (!known_.knows(key)) fail("\"{}\" has not been calibrated", key.value);
+    return key;
+  }
+
+  const Observations& known_;
+  const Calibrator::Aliases& aliases_;
 };
 
 }  // namespace
@@ -152,111 +331,45 @@ RoundingKey RoundingKey::of_output(const Annotation& annotation) {
 }
 
 struct Calibrator::State {
-  State(const Graph& graph, Annotations& all) : annotations(all), histograms(graph, all) {}
-
-  Annotations& annotations;
-  Histograms histograms;
-  std::unordered_map<std::string, Observer> observers;
-  std::unordered_set<std::string> not_float;  // values whose type showed only when the model ran
-  std::optional<Engine> engine;
-
-  void drop_unusable(Annotation& annotation) const {
-    for (const RoundingKey& key : input_keys(annotation)) {
-      const std::string fault = fault_of(observers.at(key.value));
-      if (!fault.empty())
-        annotation.keep_activations_float(text("activations stay float: \"{}\" {}", key.value, fault));
-    }
-    const std::string fault =
-        annotation.has_calibrated_outputs() ? fault_of(observers.at(annotation.layer.output)) : "";
-    if (fault.empty()) return;
-    annotation.outputs = find_format("f32");
-    annotation.reason = "the result stays float: it " + fault;
-  }
-
-  // Cadence's quantizers round whatever they match, so only what leaves no scale at all stays float.
-  void drop_unusable_for_cadence(Annotation& annotation) const {
-    std::string trouble;
-    for (const RoundingKey& key : all_keys(annotation)) {
-      if (not_float.contains(key.value))
-        return annotation.keep_float(text("\"{}\" is not float32", key.value));
-      const Observer& observer = observers.at(key.value);
-      const Range range = observer.extremes();
-      const bool drops_infinity = histograms.find(key) != nullptr;
-      if (std::isnan(range.low) || std::isnan(range.high) || (!is_finite(range) && !drops_infinity))
-        return annotation.keep_float(text("\"{}\" holds infinity or NaN", key.value));
-      if (!trouble.empty()) continue;
-      if (observer.is_empty()) {
-        trouble = text("\"{}\" never had a value in calibration, which alone gives a scale of 1", key.value);
-      } else if (holds_mask(range) || !is_finite(range)) {
-        trouble = text("\"{}\" holds a mask or infinity, which is rounded like any other value", key.value);
-      }
-    }
-    if (!trouble.empty())
-      annotations.warnings.push_back(text("layer \"{}\": {}", annotation.layer.name, trouble));
-  }
-
-  // With nothing observed, the scale is 1 and the zero point 0.
-  Scaling scaling_of(const std::vector<RoundingKey>& group) const {
-    const Format& format = group[0].format;
-    if (const HistogramObserver* const histogram = histograms.find(group[0]))
-      return histogram->is_empty() ? Scaling{}
-                                   : choose_scaling(format, histogram->range(format.element.bits));
-    Observer together;
-    for (const RoundingKey& key : group) together.merge(observers.at(key.value));
-    return together.is_empty() ? Scaling{}
-                               : choose_scaling(format, together.range(group[0].observer, format));
-  }
+  Workspace& workspace;
+  Observations known = {};
 };
 
-Calibrator::Calibrator(const Graph& graph, Annotations& annotations, ThreadPool& pool)
-    : state_(std::make_unique<State>(graph, annotations)) {
-  for (const Annotation& annotation : annotations.layers) {
-    for (const RoundingKey& key : all_keys(annotation)) {
-      Observer& observer = state_->observers.try_emplace(key.value, false).first->second;
-      if (key.observer.needs_counts()) observer = Observer(true);
-    }
-  }
-  if (!state_->observers.empty()) state_->engine.emplace(with_watches(graph, annotations), pool);
-}
+Calibrator::Calibrator(Workspace& workspace) : state_(std::make_unique<State>(State{workspace})) {}
 
 Calibrator::~Calibrator() = default;
 
-Stacks Calibrator::stacks() const { return state_->histograms.is_empty() ? Stacks::split : Stacks::whole; }
-
-void Calibrator::observe(const Batch& batch) {
-  const std::optional<std::string> suspicion = check_sample(batch);
-  if (!state_->engine) return;
-  bool met_infinity = false;
-  const Watcher watcher = [&](const std::string& name, const Tensor& value) {
-    if (value.dtype() != DType::f32) {
-      state_->not_float.insert(name);
-      return;
-    }
-    Observer& observer = state_->observers.at(name);
-    observer.add(value.values<float>());
-    state_->histograms.add(name, value);
-    met_infinity |= !is_finite(observer.extremes());
-  };
-  TensorMap outputs;
-  with_context(batch.origin, [&] { state_->engine->run(batch.arrays, outputs, &watcher); });
-  state_->histograms.end_run();
-  if (suspicion && met_infinity) throw Error(*suspicion);
+Stacks Calibrator::stacks(std::span<const Annotation> layers) {
+  const auto has_histogram = [](const Annotation& layer) { return std::ranges::any_of(all_keys(layer), uses_histogram); };
+  return std::ranges::any_of(layers, has_histogram) ? Stacks::whole : Stacks::split;
 }
 
-Scalings Calibrator::finish() {
-  state_->engine.reset();
-  for (Annotation& annotation : state_->annotations.layers) {
+void Calibrator::observe(const Graph& graph, std::span<const Annotation> layers, const Samples& samples) {
+  const std::vector<KeyGroup> groups = key_groups(layers);
+  const auto is_known = [&](const KeyGroup& group) {
+    return std::ranges::all_of(group, [&](const RoundingKey& key) { return state_->known.knows(key); });
+  };
+  if (groups.empty() || !on_any_rank(state_->workspace.ranks, {!std::ranges::all_of(groups, is_known)})[0]) return;
+  Observation observation(groups, state_->workspace);
+  observation.run(graph, layers, samples);
+  observation.merge_into(state_->known);
+}
+
+void Calibrator::forget() { state_->known = {}; }
+
+Scalings Calibrator::scalings(Annotations& annotations, const Aliases& aliases) const {
+  const RangeReader reader(state_->known, aliases);
+  for (Annotation& annotation : annotations.layers) {
     if (is_cadence(annotation.arithmetic)) {
-      state_->drop_unusable_for_cadence(annotation);
+      reader.drop_unusable_for_cadence(annotation, annotations.warnings);
     } else {
-      state_->drop_unusable(annotation);
+      reader.drop_unusable(annotation);
     }
   }
   Scalings scalings;
-  for (const std::vector<RoundingKey>& group : key_groups(state_->annotations)) {
-    const Scaling scaling = state_->scaling_of(group);
-    for (const RoundingKey& key : group)
-      scalings[key] = {scaling, state_->observers.at(key.value).extremes()};
+  for (const KeyGroup& group : key_groups(annotations.layers)) {
+    const Scaling scaling = reader.scaling_of(group);
+    for (const RoundingKey& key : group) scalings[key] = {scaling, reader.observed(key).observer.extremes()};
   }
   return scalings;
 }

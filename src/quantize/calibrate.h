@@ -1,8 +1,8 @@
 // Finding the scales of activations by running the float model on samples.
 #pragma once
 
-#include "base/thread_pool.h"
 #include "quantize/annotate.h"
+#include "quantize/stream/workspace.h"
 
 namespace bitwright {
 
@@ -36,20 +36,25 @@ struct Calibrated : Scaling {
 
 using Scalings = std::map<RoundingKey, Calibrated>;
 
+/// Our own observers are divided among the ranks by samples, and merged. Torchao's depend on the order of the
+/// samples, so they are divided by tensor.
 class Calibrator {
  public:
-  /// `annotations` and `pool` must outlive it.
-  Calibrator(const Graph& graph, Annotations& annotations, ThreadPool& pool);
+  explicit Calibrator(Workspace& workspace);
   ~Calibrator();
 
   /// How the data must be cut into batches. The histogram observer takes each file in one piece.
-  Stacks stacks() const;
+  static Stacks stacks(std::span<const Annotation> layers);
 
+  /// Runs the graph, unless all the tensors that these layers round are known. Every rank must call it.
   /// Throws for a batch with NaN, or with infinity that is not a mask.
-  void observe(const Batch& batch);
+  void observe(const Graph& graph, std::span<const Annotation> layers, const Samples& samples);
+  void forget();
 
+  /// The names under which values were observed, where those are not their own.
+  using Aliases = std::unordered_map<std::string, std::string>;
   /// Turns to float, with the reason, each annotation whose tensors have no usable range.
-  Scalings finish();
+  Scalings scalings(Annotations& annotations, const Aliases& aliases = {}) const;
 
  private:
   struct State;

@@ -2,16 +2,13 @@
 
 #include <algorithm>
 
+#include "ops/constant_parts.h"
 #include "quantize/calls_attention.h"
 #include "quantize/calls_checks.h"
 #include "runtime/lower/calls.h"
 
 namespace bitwright {
 namespace {
-
-bool has_product(const Layer& layer) {
-  return layer.kernel == Layer::Kernel::linear || layer.kernel == Layer::Kernel::conv;
-}
 
 bool is_written_as_call(const Annotation& annotation) {
   const bool needs_kernel =
@@ -291,14 +288,10 @@ Calls::Operand Calls::store_weight(const Annotation& annotation, const Weight& w
     if (format.element.bits == 8 && (is_call || is_table)) format.element = DType::u8;
     return {.plain = store_.quantize(weight, format)};
   }
-  const Constant rows = rows_first(weight);
-  const Constant matrix = rows.reshaped({weight.layout.rows(), weight.layout.row_length()});
+  if (weight.chosen) return {.packed = store_.adopt(weight.chosen->packed)};
   // A device has its own ways with NaN and infinity, which its emulation must show.
-  const bool takes_anything = annotation.arithmetic.is_tenstorrent() || format.is_f32();
-  if (!is_call)
-    return {.packed = store_.pack(is_stored_as_columns(annotation) ? transposed(matrix) : matrix, format)};
-  return {.packed = store_.pack(weights_to_matrix(format, rows.reshaped(call_weight_shape(annotation.layer))),
-                                format, takes_anything)};
+  const bool takes_anything = is_call && (annotation.arithmetic.is_tenstorrent() || format.is_f32());
+  return {.packed = store_.pack(stored_matrix(annotation, weight), format, takes_anything)};
 }
 
 Calls::Operand Calls::store_bias(const Annotation& annotation, const Weight& bias, const Format& format) {
@@ -329,6 +322,14 @@ void Calls::add(Annotation& annotation) {
 
 void Calls::convert(Editor& editor, const Annotation& annotation) const {
   CallWriter(editor, annotation, operands_.at(&annotation)).write();
+}
+
+Constant stored_matrix(const Annotation& annotation, const Weight& weight) {
+  const Constant rows = rows_first(weight);
+  if (has_product(annotation.layer))
+    return weights_to_matrix(annotation.weights, rows.reshaped(call_weight_shape(annotation.layer)));
+  const Constant matrix = rows.reshaped({weight.layout.rows(), weight.layout.row_length()});
+  return is_stored_as_columns(annotation) ? transposed_matrix(matrix) : matrix;
 }
 
 std::string decode_weight(Editor& editor, const Weight& weight, const QuantizedWeight& quantized) {

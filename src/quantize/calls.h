@@ -49,6 +49,9 @@ class Calls {
   std::set<const QuantizedWeight*> read_;
 };
 
+/// The matrix that is encoded for one of a layer's weights, if its format is not written as plain codes.
+Constant stored_matrix(const Annotation& annotation, const Weight& weight);
+
 /// Adds the standard operators that give the whole weight in float, in its own shape, and names their result.
 std::string decode_weight(Editor& editor, const Weight& weight, const QuantizedWeight& quantized);
 

@@ -6,6 +6,7 @@
 
 #include "base/dtype.h"
 #include "ops/cadence.h"
+#include "ops/constant_parts.h"
 #include "quantize/cadence_layers.h"
 #include "quantize/cadence_patterns.h"
 #include "quantize/calls.h"
@@ -79,7 +80,7 @@ class Jobs {
   /// The codes as [row length, rows], or null if they are stored the other way for another layer's sake.
   const Constant* columns(const QuantizedWeight& weight) {
     if (read_as_rows_.contains(&weight) || calls_.reads(weight)) return nullptr;
-    return &columns_.try_emplace(&weight, transposed(weight.codes)).first->second;
+    return &columns_.try_emplace(&weight, transposed_matrix(weight.codes)).first->second;
   }
 
  private:

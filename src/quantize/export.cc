@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "quantize/algorithms/tuner.h"
 #include "quantize/convert.h"
 #include "quantize/functions.h"
 #include "rewrite/import.h"
@@ -71,6 +72,7 @@ std::vector<std::string> apply_plan(Model& model, const Plan& plan, Annotations*
   Annotations annotations = annotate(model.graph, plan, false);
   annotations.warnings.insert(annotations.warnings.begin(), unprepared.begin(), unprepared.end());
   require_no_calibration(annotations, plan, "quantize the model with --calib first, and run the result");
+  tune_without_data(model.graph, annotations);
   convert(model.graph, annotations, {}, nullptr);
   prepare_for_export(model, plan);
   import_model(model);

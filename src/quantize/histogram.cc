@@ -46,6 +46,18 @@ void HistogramObserver::add(std::span<const float> values) {
   for (int i = 0; i < kBins; ++i) counts_[i] += static_cast<float>(added[i]);
 }
 
+void HistogramObserver::write(ByteWriter& writer) const {
+  writer.put(extremes_);
+  writer.put(counts_);
+}
+
+HistogramObserver HistogramObserver::read(ByteReader& reader) {
+  HistogramObserver observer;
+  observer.extremes_ = reader.get<Range>();
+  observer.counts_ = reader.get<std::vector<float>>();
+  return observer;
+}
+
 void HistogramObserver::widen(Range wider) {
   if (!is_empty() && wider.low == extremes_.low && wider.high == extremes_.high) return;
   std::vector<float> moved(kBins, 0);

@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "cluster/bytes.h"
 #include "formats/encode.h"
 
 namespace bitwright {
@@ -15,6 +16,9 @@ class HistogramObserver {
 
   /// Takes one batch. Values that are not finite are dropped.
   void add(std::span<const float> values);
+
+  void write(ByteWriter& writer) const;
+  static HistogramObserver read(ByteReader& reader);
 
   bool is_empty() const { return counts_.empty(); }
   std::span<const float> counts() const { return counts_; }

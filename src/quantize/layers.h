@@ -20,10 +20,13 @@ struct Edge {
   std::string value;
 };
 
+struct ChosenCodes;
+
 struct Weight {
   Edge edge;
   Constant constant;
   RowLayout layout;
+  std::shared_ptr<const ChosenCodes> chosen = nullptr;  ///< by an algorithm, in place of plain rounding
 };
 
 struct Layer {
@@ -48,6 +51,11 @@ struct Layer {
 
   Index weight_count() const;
 };
+
+/// Whether the layer is a matrix product of its input and its one weight.
+inline bool has_product(const Layer& layer) {
+  return layer.kernel == Layer::Kernel::linear || layer.kernel == Layer::Kernel::conv;
+}
 
 /// What a pattern may look at.
 struct Surroundings {

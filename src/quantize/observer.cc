@@ -163,6 +163,28 @@ void Observer::merge(const Observer& other) {
   }
 }
 
+void Observer::write(ByteWriter& writer) const {
+  writer.put(keeps_counts_);
+  writer.put(least_key_);
+  writer.put(greatest_key_);
+  writer.put(octaves_.size());
+  for (const auto& [key, counts] : octaves_) {
+    writer.put(key);
+    writer.put(counts);
+  }
+}
+
+Observer Observer::read(ByteReader& reader) {
+  Observer observer(reader.get<bool>());
+  observer.least_key_ = reader.get<std::int32_t>();
+  observer.greatest_key_ = reader.get<std::int32_t>();
+  for (auto left = reader.get<std::size_t>(); left > 0; --left) {
+    const auto key = reader.get<std::uint32_t>();
+    observer.octaves_[key] = reader.get<Octave>();
+  }
+  return observer;
+}
+
 Range Observer::extremes() const {
   if (is_empty()) return {};
   return {std::bit_cast<float>(flip_negative(least_key_)),

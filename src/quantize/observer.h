@@ -4,6 +4,7 @@
 #include <array>
 #include <map>
 
+#include "cluster/bytes.h"
 #include "formats/encode.h"
 
 namespace bitwright {
@@ -31,6 +32,10 @@ class Observer {
   void add(std::span<const float> values);
   void merge(const Observer& other);
 
+  void write(ByteWriter& writer) const;
+  static Observer read(ByteReader& reader);
+
+  bool keeps_counts() const { return keeps_counts_; }
   bool is_empty() const { return least_key_ > greatest_key_; }
   /// An end is NaN or infinite if such a value was seen.
   Range extremes() const;

@@ -157,6 +157,19 @@ const toml::node* field(const toml::node* setting, std::string_view key) {
   return setting != nullptr && setting->is_table() ? setting->as_table()->get(key) : nullptr;
 }
 
+Algorithms read_algorithms(const Source& source, const toml::table& rule) {
+  Algorithms algorithms;
+  const toml::node* const list = rule.get("algorithms");
+  if (list == nullptr || (list->is_array() && list->as_array()->empty())) return algorithms;
+  for (const toml::node* entry : source.entries(*list, "algorithms"))
+    source.from_table(*entry, "name", [&](const Options& options) { algorithms.add(options); });
+  return algorithms;
+}
+
+bool rounds_something(const Rule& rule) {
+  return !rule.weights.is_f32() || !rule.activations.is_f32() || !rule.outputs.is_f32();
+}
+
 class RuleReader {
  public:
   RuleReader(const Source& source, const toml::table& table) : source_(source), table_(table) {}
@@ -182,6 +195,7 @@ class RuleReader {
       rule_.spared_share = source_.number(*share, "spare_smallest", 0, 1);
     }
     read_observer();
+    rule_.algorithms = read_algorithms(source_, table_);
     rule_.weights = format("weights", std::nullopt);
     rule_.activations = format("activations", table_.contains("observer") ? Grouping::tensor : Grouping::row);
     rule_.outputs = format("outputs", Grouping::row);
@@ -280,6 +294,8 @@ class RuleReader {
         R"(nothing here is calibrated; an observer needs "outputs", or "activations" with per = "tensor")");
     require(!table_.contains("spare_smallest") || !rule_.weights.is_f32(), "spare_smallest",
             "\"spare_smallest\" needs quantized weights");
+    require(rule_.algorithms.is_empty() || rounds_something(rule_), "algorithms",
+            R"(this rule rounds nothing; algorithms need "weights" or "activations")");
     if (has_int32_bias()) {
       require(!table_["bias"].is_table() || table_["bias"].as_table()->size() == 1, "bias",
               "an int32 bias takes its scales from the weights and activations, and has no other keys");
@@ -342,14 +358,15 @@ class PlanReader {
   void add_rule(const Source& source, const toml::table& table) {
     source.require_known_keys(
         table, {"name", "pattern", "role", "arithmetic", "include", "when", "spare_smallest", "weights",
-                "activations", "outputs", "bias", "observer"});
+                "activations", "outputs", "bias", "observer", "algorithms"});
     const toml::node* const include = table.get("include");
     if (include == nullptr) {
       rules_.push_back(RuleReader(source, table).read());
       tables_.push_back(table);
       return;
     }
-    if (table.size() > 1) source.refuse(*include, "a rule with \"include\" takes no other key");
+    if (table.size() > (table.contains("algorithms") ? 2U : 1U))
+      source.refuse(*include, R"(a rule with "include" takes no other key but "algorithms")");
     const std::string name = source.string(*include, "include");
     const Source included =
         with_context(source.place(include->source()), [&] { return Source(name, source.folder()); });
@@ -359,7 +376,19 @@ class PlanReader {
       source.refuse(*include, text("plans include each other in a cycle: {} -> {}", join(chain, " -> "),
                                    included.name()));
     }
+    const std::size_t first = rules_.size();
     add(included);
+    if (table.contains("algorithms")) replace_algorithms(first, source, table);
+  }
+
+  // An include's algorithms replace those of the rules from `first` on.
+  void replace_algorithms(std::size_t first, const Source& source, const toml::table& include) {
+    const Algorithms algorithms = read_algorithms(source, include);
+    for (std::size_t i = first; i < rules_.size(); ++i) {
+      if (!rounds_something(rules_[i])) continue;
+      rules_[i].algorithms = algorithms;
+      tables_[i].as_table()->insert_or_assign("algorithms", *include.get("algorithms"));
+    }
   }
 
   std::vector<const Source*> open_;

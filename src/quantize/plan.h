@@ -3,6 +3,7 @@
 
 #include "bitwright/inspect.h"
 #include "formats/arithmetic.h"
+#include "quantize/algorithms/settings.h"
 #include "quantize/layers.h"
 #include "quantize/observer.h"
 #include "quantize/prepare.h"
@@ -28,6 +29,7 @@ struct Rule {
   std::optional<Format> bias;
   ObserverKind observer;
   Arithmetic arithmetic;
+  Algorithms algorithms;
 };
 
 struct Plan {

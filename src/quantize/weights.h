@@ -16,6 +16,12 @@ struct QuantizedWeight {
   std::optional<Constant> common_zero_point;
 };
 
+/// What the accuracy algorithms chose for a weight.
+struct ChosenCodes {
+  PackedMatrix packed;
+  Constant rows;  ///< their values, laid out as by `rows_first`
+};
+
 class WeightStore {
  public:
   /// Reads the weight once. `least_scales` is empty, or has a floor for each row. The result is null if the
@@ -26,6 +32,8 @@ class WeightStore {
   /// The same for a matrix in any format. It is null too if a value would overflow, unless it
   /// `takes_anything`.
   const PackedMatrix* pack(const Constant& matrix, const Format& format, bool takes_anything = false);
+  /// The same for codes that are given.
+  const PackedMatrix* adopt(const PackedMatrix& packed);
 
  private:
   struct Entry {
@@ -44,12 +52,16 @@ class WeightStore {
   // By a hash of the elements.
   std::unordered_multimap<std::size_t, Entry> entries_;
   std::unordered_multimap<std::size_t, PackedEntry> packed_entries_;
+  std::unordered_multimap<std::size_t, PackedMatrix> adopted_;
 };
 
 /// The weight in its own shape if that has its rows first, or else as [rows, row length].
 Constant rows_first(const Weight& weight);
 
-/// The transpose of a matrix, computed when it is loaded.
-Constant transposed(const Constant& matrix);
+/// The weights of a linear layer or a convolution as [outputs, depth], with the channels innermost.
+Constant rows_by_tap(const Layer& layer);
+
+/// False if a float32 weight holds NaN, infinity or a mask, or would overflow the format.
+bool can_be_packed(const Constant& weight, const Format& format);
 
 }  // namespace bitwright
