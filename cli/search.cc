@@ -1,0 +1,170 @@
+#include "search.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <map>
+
+#include "text.h"
+
+namespace bitwright::cli {
+namespace {
+
+std::string metric_text(const Verdict& verdict, double value) {
+  if (verdict.metric == "sqnr") return fmt::format("{:.2f}", value);
+  if (verdict.metric == "kl") return fmt::format("{:.3g}", value);
+  // Two more digits than tell the budget from 1.
+  const double nines = verdict.budget < 1 ? std::ceil(-std::log10(1 - verdict.budget) - 1e-6) : 4;
+  return fmt::format("{:.{}f}", value, static_cast<int>(std::max(nines, 1.0)) + 2);
+}
+
+std::string search_cost_text(const SearchReport& search, double cost) {
+  if (search.cost_unit == "bytes") return bytes_text(static_cast<std::uint64_t>(cost));
+  if (search.cost_unit == "seconds") return fmt::format("{:.4g} ms", cost * 1e3);
+  return fmt::format("{:.4g} {}", cost, search.cost_unit);
+}
+
+// For example "21 int8, 14 int4, 2 f32".
+std::string formats_text(const SearchReport& search) {
+  constexpr std::size_t kMostListed = 6;
+  std::map<std::string, int> counts;
+  for (const LayerSensitivity& layer : search.layers) {
+    if (!layer.chosen) continue;
+    const std::string& format = layer.formats[*layer.chosen].format;
+    ++counts[format.substr(0, format.find('+'))];
+  }
+  std::vector<std::pair<std::string, int>> by_count(counts.begin(), counts.end());
+  std::ranges::stable_sort(by_count, std::greater(), &std::pair<std::string, int>::second);
+  std::string line;
+  for (std::size_t i = 0; i < std::min(by_count.size(), kMostListed); ++i)
+    line += fmt::format("{}{} {}", i > 0 ? ", " : "", by_count[i].second, by_count[i].first);
+  return line + (by_count.size() > kMostListed ? ", ..." : "");
+}
+
+std::string fixed_plan_text(const SearchReport& search) {
+  const auto is_fixed_and_meets = [](const PlanPoint& point) { return point.meets && !point.name.empty(); };
+  const auto found = std::ranges::find_if(search.curve, is_fixed_and_meets);
+  if (found == search.curve.end()) return "none meets the budget";
+  if (found->chosen) return fmt::format("{} was chosen, as no mixture was cheaper", found->name);
+  return fmt::format("the cheapest that meets the budget is {}, at {}; this saves {:.0f}%", found->name,
+                     search_cost_text(search, found->cost), 100 * (1 - search.cost / found->cost));
+}
+
+template <class Item, class Convert>
+Json json_list(const std::vector<Item>& items, Convert convert) {
+  std::vector<Json> list(items.size());
+  std::ranges::transform(items, list.begin(), convert);
+  return list;
+}
+
+Json verdict_json(const Verdict& verdict) {
+  return Json::object({{"metric", verdict.metric},
+                       {"output", verdict.output},
+                       {"budget", verdict.budget},
+                       {"value", verdict.value},
+                       {"low", verdict.low},
+                       {"high", verdict.high},
+                       {"met", Json::boolean(verdict.met)},
+                       {"certain", Json::boolean(verdict.certain)}});
+}
+
+Json plan_point_json(const PlanPoint& point) {
+  return Json::object({{"name", point.name},
+                       {"cost", point.cost},
+                       {"values", point.values},
+                       {"samples", point.samples},
+                       {"meets", Json::boolean(point.meets)},
+                       {"chosen", Json::boolean(point.chosen)}});
+}
+
+Json format_effect_json(const FormatEffect& effect) {
+  return Json::object({{"format", effect.format},
+                       {"cost", effect.cost},
+                       {"layer_sqnr", effect.layer_sqnr},
+                       {"sqnr", effect.sqnr},
+                       {"share", effect.share},
+                       {"measured", Json::boolean(effect.measured)}});
+}
+
+Json sensitivity_json(const LayerSensitivity& layer) {
+  return Json::object({{"name", layer.name},
+                       {"pattern", layer.pattern},
+                       {"formats", json_list(layer.formats, format_effect_json)},
+                       {"chosen", layer.chosen},
+                       {"bytes", layer.bytes},
+                       {"seconds", layer.seconds}});
+}
+
+}  // namespace
+
+std::string budget_fault(const std::string& text) {
+  const std::size_t equals = text.rfind('=');
+  if (equals != std::string::npos && equals > 0 && equals + 1 < text.size()) {
+    char* end = nullptr;
+    const double value = std::strtod(&text[equals + 1], &end);
+    if (*end == '\0' && std::isfinite(value)) return {};
+  }
+  return fmt::format("\"{}\" is not METRIC=VALUE, such as cosine=0.999; the metrics are sqnr, cosine, pcc, top1, kl",
+                     text);
+}
+
+Budget parse_budget(const std::string& text) {
+  const std::size_t equals = text.rfind('=');
+  return {text.substr(0, equals), std::strtod(&text[equals + 1], nullptr)};
+}
+
+void print_verdicts(const SearchReport& search, std::int64_t samples) {
+  fmt::print("The budget is met, by the written file on {} that the search did not see:\n",
+             counted(samples, "sample"));
+  Table table("llrrl");
+  table.add({"output", "metric", "budget", "found", "95% interval"});
+  for (const Verdict& verdict : search.verdicts) {
+    table.add({verdict.output, verdict.metric, fmt::format("{}", verdict.budget), metric_text(verdict, verdict.value),
+               fmt::format("{} to {}", metric_text(verdict, verdict.low), metric_text(verdict, verdict.high))});
+  }
+  table.print();
+  fmt::print("\n");
+}
+
+void print_findings(const SearchReport& search) {
+  fmt::print("\nSearched for the least {} on {}, with {}:\n", search.minimize, search.target,
+             counted(search.selection_samples, "sample"));
+  Table table("ll");
+  const std::string shape =
+      search.timed_shapes.size() == 1 ? ", at " + to_string(search.timed_shapes.begin()->second) : "";
+  table.add({"predicted", fmt::format("{} -> {}{}", search_cost_text(search, search.float_cost),
+                                      search_cost_text(search, search.cost), shape)});
+  if (const std::string formats = formats_text(search); !formats.empty()) table.add({"layers", formats});
+  const auto tuned = std::ranges::count_if(search.layers, [](const LayerSensitivity& layer) {
+    return layer.chosen && layer.formats[*layer.chosen].format.find('+') != std::string::npos;
+  });
+  if (tuned > 0) table.add({"algorithms", "help in " + counted(tuned, "layer")});
+  table.add({"fixed plans", fixed_plan_text(search)});
+  table.print();
+}
+
+Json search_json(const std::optional<SearchReport>& search) {
+  if (!search) return {};
+  Json::Fields shapes;
+  for (const auto& [name, shape] : search->timed_shapes) shapes.emplace_back(name, shape);
+  return Json::object({{"target", search->target},
+                       {"minimize", search->minimize},
+                       {"cost_unit", search->cost_unit},
+                       {"cost", search->cost},
+                       {"float_cost", search->float_cost},
+                       {"timed_shapes", Json::object(shapes)},
+{"verdicts", json_list(search->verdicts, verdict_json)},
+                       {"selection_samples", search->selection_samples},
+                       {"attempts", search->attempts},
+                       {"curve", json_list(search->curve, plan_point_json)},
+                       {"layers", json_list(search->layers, sensitivity_json)},
+                       {"plan", search->plan}});
+}
+
+Json refusal_json(const BudgetNotMet& refusal) {
+  return Json::object({{"error", std::string(refusal.what())},
+                       {"best", json_list(refusal.best(), verdict_json)},
+                       {"layers", refusal.layers()}});
+}
+
+}  // namespace bitwright::cli

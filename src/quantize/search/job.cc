@@ -1,0 +1,70 @@
+#include "quantize/search/job.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "quantize/convert.h"
+#include "quantize/export.h"
+#include "rewrite/import.h"
+#include "rewrite/simplify.h"
+
+namespace bitwright {
+namespace {
+
+bool is_not_finite(const std::pair<const std::string, Tensor>& output) {
+  return output.second.dtype() == DType::f32 &&
+         std::ranges::any_of(output.second.values<float>(), [](float x) { return !std::isfinite(x); });
+}
+
+}  // namespace
+
+Batch SelectionSamples::typical() const {
+  constexpr Index kMostLookedAt = 33;
+  std::vector<std::pair<std::size_t, Index>> sizes;
+  for (Index i = 0; i < std::min(size(), kMostLookedAt); ++i) {
+    std::size_t bytes = 0;
+    const Batch sample = batch(i);
+    for (const auto& [name, array] : sample.arrays) bytes += array.byte_size();
+    sizes.emplace_back(bytes, i);
+  }
+  std::ranges::sort(sizes);
+  return batch(sizes[sizes.size() / 2].second);
+}
+
+void SelectionSamples::prepare(Index count, const Rounds& rounds) {
+  if (references_.size() >= count) return;
+  const Engine engine(graph_, pool_);
+  while (references_.size() < count) {
+    rounds.tick();
+    const Batch sample = batch(references_.size());
+    const std::optional<std::string> suspicion = check_sample(sample);
+    Batch result;
+    with_context(sample.origin, [&] { engine.run(sample.arrays, result.arrays); });
+    if (suspicion && std::ranges::any_of(result.arrays, is_not_finite)) throw Error(*suspicion);
+    std::erase_if(result.arrays,
+                  [&](const auto& named) { return kept_ && std::ranges::count(*kept_, named.first) == 0; });
+    references_.add(result);
+  }
+}
+
+std::unique_ptr<const Engine> SearchJob::quantized_engine(Graph graph, Annotations annotations) const {
+  Model model{.graph = std::move(graph), .opsets = source.opsets, .ir_version = source.ir_version};
+  const Scalings scalings = tuner.apply(model.graph, annotations);
+  convert(model.graph, annotations, scalings, [&](std::string_view, Index, Index) { rounds.tick(); });
+  prepare_for_export(model, {});
+  import_model(model);
+  simplify(model.graph);
+  return std::make_unique<const Engine>(std::move(model.graph), pool);
+}
+
+std::vector<std::string> SearchJob::watched_outputs() const {
+  std::set<std::string> names;
+  for (const Criterion& criterion : criteria)
+    names.insert(criterion.watched.begin(), criterion.watched.end());
+  return {names.begin(), names.end()};
+}
+
+double slowdown(const Annotation& annotation) { return annotation.arithmetic.is_tenstorrent() ? 20 : 1; }
+
+}  // namespace bitwright
