@@ -40,8 +40,6 @@ std::vector<double> time_runs(const Session& session, const TensorMap& inputs) {
   return times;
 }
 
-}
-
 }  // namespace
 
 void bench_command(const Arguments& arguments) {

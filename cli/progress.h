@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -20,7 +21,8 @@ void defer_signals();
 /// If a signal was deferred, ends the process by it, as the shell expects.
 void raise_deferred_signal();
 
-/// One line on standard error, drawn only if that is a terminal, and erased at the end.
+/// One line on standard error, drawn only if that is a terminal, and erased at the end. A search shows its
+/// time left there, and elsewhere writes a plain line now and then, for a log.
 class ProgressLine {
  public:
   ProgressLine() = default;
@@ -37,8 +39,14 @@ class ProgressLine {
   }
 
  private:
+  using Clock = std::chrono::steady_clock;
+
+  std::string line(std::string_view stage, std::int64_t done, std::int64_t total) const;
+
   std::string stage_;  ///< empty while nothing is drawn
-  std::chrono::steady_clock::time_point drawn_at_;
+  Clock::time_point drawn_at_ = Clock::now();
+  std::optional<Clock::time_point> search_started_at_;
+  double searched_ = 0;      ///< the share of the search that is done
 };
 
 }  // namespace bitwright::cli

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -71,6 +72,7 @@ struct SearchReport {
   std::string cost_unit;  ///< "bytes", "seconds", or the target's own
   double cost = 0;        ///< predicted, for the chosen plan
   double float_cost = 0;
+  std::map<std::string, Shape> timed_shapes;  ///< of the inputs that a latency is for; empty by size
   std::vector<Verdict> verdicts;
   std::int64_t selection_samples = 0;
   /// How many files were judged. After a miss a safer plan is written, and the intervals are widened.
