@@ -37,7 +37,7 @@ std::optional<std::string> named_format(const std::vector<const Node*>& region, 
 
 }  // namespace
 
-Regions::Regions(const Graph& reference, const Graph& graph) {
+LayerRegions::LayerRegions(const Graph& reference, const Graph& graph) {
   for_each_node(reference, [&](const Node& node) {
     shared_.insert(node.outputs.begin(), node.outputs.end());
     if (computes_products(node)) reference_products_.insert(node_id(node));
@@ -53,7 +53,7 @@ Regions::Regions(const Graph& reference, const Graph& graph) {
   producers_.erase("");
 }
 
-std::vector<const Node*> Regions::nodes(const Layer& layer) const {
+std::vector<const Node*> LayerRegions::nodes(const Layer& layer) const {
   const auto last = producers_.find(layer.output);
   if (last == producers_.end()) return {};
   // If the layer before has lost its result's name, only its product tells where this one begins.
@@ -74,7 +74,7 @@ std::vector<const Node*> Regions::nodes(const Layer& layer) const {
   return region;
 }
 
-std::optional<Footprint> Regions::footprint(const Layer& layer) const {
+std::optional<Footprint> LayerRegions::footprint(const Layer& layer) const {
   const std::vector<const Node*> region = nodes(layer);
   std::vector<std::string> read;
   for (const Node* node : region) read.insert(read.end(), node->inputs.begin(), node->inputs.end());
@@ -97,12 +97,12 @@ std::optional<Footprint> Regions::footprint(const Layer& layer) const {
   return footprint;
 }
 
-const Constant* Regions::constant(const std::string& value) const {
+const Constant* LayerRegions::constant(const std::string& value) const {
   const auto found = constants_.find(value);
   return found != constants_.end() ? found->second : nullptr;
 }
 
-std::string Regions::activation_format(const Layer& layer, const std::vector<const Node*>& region) const {
+std::string LayerRegions::activation_format(const Layer& layer, const std::vector<const Node*>& region) const {
   if (layer.inputs.empty() && layer.kernel != Layer::Kernel::none) return {};
   std::string named = named_format(region, "activations").value_or("f32");
   if (named != "f32") return named;

@@ -18,10 +18,10 @@ struct Footprint {
   std::uint64_t bytes = 0;  ///< of every constant that it reads, shared ones too
 };
 
-class Regions {
+class LayerRegions {
  public:
   /// `graph` must outlive it.
-  Regions(const Graph& reference, const Graph& graph);
+  LayerRegions(const Graph& reference, const Graph& graph);
 
   /// The nodes of `graph` that stand for a layer of the reference, its last first. Empty if `graph` lacks the
   /// layer's result, or gets it in some quite different way.

@@ -155,8 +155,8 @@ void Study::run(const Engine& engine, const TensorMap& inputs, TensorMap& output
 void Study::add_footprints(const std::filesystem::path& path, const Graph& graph,
                            ModelFigures& figures) const {
   const Model stored = read_onnx(path);
-  const Regions as_stored(reference_, stored.graph);
-  const Regions as_loaded(reference_, graph);
+  const LayerRegions as_stored(reference_, stored.graph);
+  const LayerRegions as_loaded(reference_, graph);
   figures.bytes = stored.file_bytes;
   for (std::size_t i = 0; i < layers_.size(); ++i) {
     std::optional<Footprint>& footprint = figures.layers[i].footprint = as_stored.footprint(layers_[i]);
@@ -165,7 +165,7 @@ void Study::add_footprints(const std::filesystem::path& path, const Graph& graph
 }
 
 Graph Study::named_by_layer(const Graph& graph) const {
-  const Regions regions(reference_, graph);
+  const LayerRegions regions(reference_, graph);
   std::unordered_map<std::string, std::string> names;
   for (std::size_t i = 0; i < layers_.size(); ++i) {
     for (const Node* node : regions.nodes(layers_[i]))

@@ -24,8 +24,8 @@ int& turns_of_thread() {
 }
 
 // A constant that several steps read is freed only with the last of them, so each counts its share.
-Footprint measured_footprint(const StepWeights& step, MemoryMeter& meter) {
-  Footprint footprint{meter.held(), meter.peak()};
+StepFootprint measured_footprint(const StepWeights& step, MemoryMeter& meter) {
+  StepFootprint footprint{meter.held(), meter.peak()};
   std::uint64_t whole = 0;
   std::uint64_t shares = 0;
   for (const BoundConstant& bound : step.constants) {
@@ -188,7 +188,7 @@ void Residency::follow_process() {
 
 void Residency::measure_steps() {
   if (is_measured_) return;
-  std::map<std::string, Footprint> kinds;
+  std::map<std::string, StepFootprint> kinds;
   for (const auto& each : steps_) {
     StepWeights& step = *each;
     if (step.by_rows) {
@@ -199,7 +199,7 @@ void Residency::measure_steps() {
       make_room(std::max(4 * step.stored_bytes, largest_peak_.load()));
       MemoryMeter meter;
       const auto loaded = with_context(describe(step.node), [&] { return load(step); });
-      const Footprint& found = kinds[step.kind] = measured_footprint(step, meter);
+      const StepFootprint& found = kinds[step.kind] = measured_footprint(step, meter);
       if (found.peak > largest_peak_) largest_step_ = describe(step.node);
       largest_peak_ = std::max(largest_peak_.load(), found.peak);
     }

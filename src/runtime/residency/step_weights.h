@@ -29,7 +29,7 @@ struct BoundConstant {
 };
 
 /// What a step's weights take.
-struct Footprint {
+struct StepFootprint {
   std::uint64_t held = 0;  ///< once they are made
   std::uint64_t peak = 0;  ///< while they are made
 };
@@ -74,7 +74,7 @@ struct StepWeights {
 
   // Residency keeps the rest.
   std::size_t position = 0;  ///< in the order of execution
-  Footprint footprint;
+  StepFootprint footprint;
   std::shared_ptr<LoadedStep> loaded;
   std::mutex loading;
   std::optional<ReadLog> reads;  ///< set by its first loading
