@@ -19,6 +19,9 @@ struct Arguments {
   std::string eval;
   std::string report;
   std::string checkpoint;
+  std::vector<Budget> budget;
+  std::string minimize;
+  std::string save_plan;
   Cluster* cluster = nullptr;  ///< set by `quantize_on_ranks`
   std::string save;
   std::string baseline;

@@ -10,7 +10,10 @@ void compare_command(const Arguments& arguments) {
   if (!arguments.report.empty()) defer_signals();
   const Comparison result =
       compare(arguments.model, arguments.other, Data::from_path(arguments.input, arguments.images),
-              {.threads = arguments.threads, .progress = progress.callback(), .report = arguments.report});
+              {.threads = arguments.threads,
+               .progress = progress.callback(),
+               .report = arguments.report,
+               .memory_limit = arguments.memory_limit});
   progress.erase();
 
   print_warnings(result.warnings);

@@ -6,12 +6,14 @@
 #include "json.h"
 #include "progress.h"
 #include "ranks.h"
+#include "search.h"
 
 namespace bitwright::cli {
 namespace {
 
 constexpr int kFailure = 1;
 constexpr int kWrongUsage = 2;
+constexpr int kBudgetNotMet = 3;
 
 constexpr const char* kDataHelp = R"(
 
@@ -47,6 +49,26 @@ class Subcommand {
 
   Subcommand& flag(const std::string& names, bool& value, const std::string& help) {
     app_.add_flag(names, value, help);
+    return *this;
+  }
+
+  /// Follows the option --plan.
+  Subcommand& searches() {
+    const auto set_budget = [&budget = arguments_.budget](const std::vector<std::string>& texts) {
+      for (const std::string& text : texts) budget.push_back(parse_budget(text));
+    };
+    CLI::Option* const budget =
+        app_.add_option_function<std::vector<std::string>>(
+                "--budget", set_budget,
+                "Search for the cheapest plan within this: sqnr, cosine, pcc, top1 or kl")
+            ->type_name("METRIC=VALUE")
+            ->allow_extra_args(false)
+            ->check(budget_fault)
+            ->excludes("--plan");
+    app_.add_option("--minimize", arguments_.minimize, "The cost of a plan (default: latency)")
+        ->type_name("latency|size")
+        ->check(CLI::IsMember({"latency", "size"}).description(""))
+        ->needs(budget);
     return *this;
   }
 
@@ -105,6 +127,7 @@ void add_subcommands(CLI::App& app, Arguments& args) {
              "Write a smaller, faster model, and measure what it lost", R"(
   bitwright quantize model.onnx -o small.onnx
   bitwright quantize model.onnx -o small.onnx --calib calib.npz --eval test.npz
+  bitwright quantize model.onnx -o small.onnx --calib calib.npz --budget cosine=0.999
   bitwright quantize resnet.onnx -o small.onnx --plan int8-static --calib photos/ \
       --resize 256 --mean 0.485,0.456,0.406 --deviation 0.229,0.224,0.225)")
       .required("MODEL", args.model, "", "The float ONNX model")
@@ -112,7 +135,11 @@ void add_subcommands(CLI::App& app, Arguments& args) {
       .option("--plan", args.plan, "NAME|FILE", "A built-in plan or a TOML file (default: int8)")
       .option("--calib", args.calib, "DATA", "Samples that set the activations' scales")
       .option("--eval", args.eval, "DATA", "Samples on which to measure accuracy")
-      .option("--target", args.target, "NAME|FILE", target)
+      .searches()
+      .option("--target", args.target, "NAME|FILE",
+              "Search for cpu (the default), onnxruntime, tenstorrent, cadence or a file; "
+              "with a plan, the card to estimate for")
+      .option("--save-plan", args.save_plan, "OUT.toml", "Also write the plan that was used")
       .option("--report", args.report, "OUT.html", report)
       .option("--checkpoint", args.checkpoint, "FILE",
               "Record the work here; the same command resumes from it")
@@ -182,7 +209,7 @@ int run(int argc, char** argv) {
   bitwright quantize model.onnx -o small.onnx
 
 `bitwright SUBCOMMAND --help` gives options and examples.
-Exit status: 0 done, 1 bad input or failure, 2 wrong usage.)");
+Exit status: 0 done, 1 bad input or failure, 2 wrong usage, 3 budget not met.)");
   try {
     app.parse(argc, argv);
     if (app.get_subcommands().empty()) {
@@ -194,6 +221,10 @@ Exit status: 0 done, 1 bad input or failure, 2 wrong usage.)");
     return app.exit(error) == 0 ? 0 : kWrongUsage;
   } catch (const Interrupted&) {
     return kFailure;
+  } catch (const BudgetNotMet& refusal) {
+    report_failure(refusal.what(), false);
+    if (arguments.json) refusal_json(refusal).print();
+    return kBudgetNotMet;
   } catch (const std::bad_alloc&) {
     return report_failure("out of memory", arguments.json);
   } catch (const std::exception& error) {

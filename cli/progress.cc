@@ -47,6 +47,7 @@ void raise_deferred_signal() {
 
 void ProgressLine::update(std::string_view stage, std::int64_t done, std::int64_t total) {
   if (deferred_signal != 0) throw Interrupted();
+  if (is_silent_) return;
   const Clock::time_point now = Clock::now();
   if (stage == kSearchStage && total > 0) {
     searched_ = static_cast<double>(done) / static_cast<double>(total);

@@ -25,7 +25,8 @@ void raise_deferred_signal();
 /// time left there, and elsewhere writes a plain line now and then, for a log.
 class ProgressLine {
  public:
-  ProgressLine() = default;
+  /// A silent one draws nothing, but still stops at a signal.
+  explicit ProgressLine(bool is_silent = false) : is_silent_(is_silent) {}
   ProgressLine(const ProgressLine&) = delete;
   ProgressLine& operator=(const ProgressLine&) = delete;
   ~ProgressLine() { erase(); }
@@ -43,10 +44,11 @@ class ProgressLine {
 
   std::string line(std::string_view stage, std::int64_t done, std::int64_t total) const;
 
+  bool is_silent_;
   std::string stage_;  ///< empty while nothing is drawn
   Clock::time_point drawn_at_ = Clock::now();
   std::optional<Clock::time_point> search_started_at_;
-  double searched_ = 0;      ///< the share of the search that is done
+  double searched_ = 0;  ///< the share of the search that is done
 };
 
 }  // namespace bitwright::cli

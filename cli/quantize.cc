@@ -3,14 +3,16 @@
 #include "commands.h"
 #include "json.h"
 #include "progress.h"
+#include "search.h"
 #include "tenstorrent.h"
 #include "text.h"
 
 namespace bitwright::cli {
 namespace {
 
-void print_report(const Report& report, const std::string& output) {
-  fmt::print("Wrote {} with the plan {}\n", output, report.plan);
+void print_report(const Report& report, const Arguments& arguments) {
+  if (report.search) print_verdicts(*report.search, report.evaluation_samples);
+  fmt::print("Wrote {}{}\n", arguments.output, report.search ? "" : " with the plan " + report.plan);
   const auto quantized = std::ranges::count_if(report.layers, [](const LayerPlan& layer) {
     return layer.weight_count > 0 && layer.weights != "f32" && layer.reason.empty();
   });
@@ -25,32 +27,46 @@ void print_report(const Report& report, const std::string& output) {
     table.add({"calibrated", "on " + counted(report.calibration_samples, "sample")});
   table.print();
 
-  if (!report.outputs.empty()) {
+  if (report.search) {
+    print_findings(*report.search);
+  } else if (!report.outputs.empty()) {
     fmt::print("\nThe written file against the original, on {} ({}):\n", report.measured_on,
                report.evaluation_samples);
     print_accuracy("output", report.outputs);
-    if (report.measured_on != "evaluation samples")
+    if (report.measured_on != "evaluation samples" && report.measured_on != "held-out samples")
       fmt::print("  Give --eval DATA to measure on real, unseen samples.\n");
   }
-  print_float_layers(report.layers);
+  if (!report.search) print_float_layers(report.layers);
   if (report.tenstorrent) print_card_summary(*report.tenstorrent);
+  if (!arguments.save_plan.empty()) fmt::print("Wrote the plan {}\n", arguments.save_plan);
+  if (!arguments.report.empty()) fmt::print("Wrote the report {}\n", arguments.report);
 }
 
 }  // namespace
 
 void quantize_command(const Arguments& arguments) {
-  ProgressLine progress;
-  QuantizeOptions options{
-      .threads = arguments.threads, .progress = progress.callback(), .target = arguments.target};
+  const bool is_silent = arguments.cluster != nullptr && arguments.cluster->rank() != 0;
+  ProgressLine progress(is_silent);
+  QuantizeOptions options{.threads = arguments.threads,
+                          .progress = progress.callback(),
+                          .target = arguments.target,
+                          .budget = arguments.budget,
+                          .minimize = arguments.minimize,
+                          .save_plan = arguments.save_plan,
+                          .report = arguments.report,
+                          .checkpoint = arguments.checkpoint,
+                          .memory_limit = arguments.memory_limit,
+                          .cluster = arguments.cluster};
   if (!arguments.plan.empty()) options.plan = arguments.plan;
   if (!arguments.calib.empty()) options.calib = Data::from_path(arguments.calib, arguments.images);
   if (!arguments.eval.empty()) options.eval = Data::from_path(arguments.eval, arguments.images);
   defer_signals();
   const Report report = quantize(arguments.model, arguments.output, options);
   progress.erase();
+  if (is_silent) return;
 
   print_warnings(report.warnings);
-  if (!arguments.json) return print_report(report, arguments.output);
+  if (!arguments.json) return print_report(report, arguments);
   Json::object({{"output", arguments.output},
                 {"plan", report.plan},
                 {"source_bytes", report.source_bytes},
@@ -60,6 +76,7 @@ void quantize_command(const Arguments& arguments) {
                 {"measured_on", report.measured_on},
                 {"outputs", report.outputs},
                 {"layers", report.layers},
+                {"search", search_json(report.search)},
                 {"tenstorrent", card_json(report.tenstorrent)},
                 {"warnings", report.warnings}})
       .print();

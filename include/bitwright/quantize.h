@@ -56,6 +56,7 @@ struct QuantizeOptions {
   std::filesystem::path save_plan;   ///< where to write the plan that was used
   std::filesystem::path report;      ///< an HTML file to write; empty for none
   std::filesystem::path checkpoint;  ///< records the work as it is done; the same job resumes from it
+  std::uint64_t memory_limit = 0;    ///< on the process's resident bytes (docs/memory.md); 0 for none
   Cluster* cluster = nullptr;        ///< the ranks that make this same call; only rank 0 writes and reports
 };
 
@@ -66,7 +67,8 @@ struct Report {
   std::uint64_t output_bytes = 0;
   std::int64_t calibration_samples = 0;
   std::int64_t evaluation_samples = 0;
-  std::string measured_on;  ///< "evaluation samples", "calibration samples" or "made-up inputs"
+  /// "evaluation samples", "held-out samples", "calibration samples" or "made-up inputs".
+  std::string measured_on;
   std::vector<Accuracy> outputs;
   std::vector<LayerPlan> layers;
   std::optional<SearchReport> search;            ///< if there was a budget
@@ -81,7 +83,8 @@ Report quantize(const std::filesystem::path& model, const std::filesystem::path&
 struct CompareOptions {
   int threads = 0;
   Progress progress;
-  std::filesystem::path report;  ///< an HTML file to write; empty for none
+  std::filesystem::path report;    ///< an HTML file to write; empty for none
+  std::uint64_t memory_limit = 0;  ///< as for `quantize`
 };
 
 struct Comparison {

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from . import _core
 from ._data import Data, ImageOptions, to_data
 from ._results import Comparison, FormatInfo, ModelSummary, PlanInfo, Report, copy_record
-from ._session import StrPath
+from ._search import Budget, BudgetNotMet, copy_findings, to_budgets
+from ._session import StrPath, memory_limit_bytes
 
 Progress = Callable[[str, int, int], object]
 
@@ -18,45 +19,66 @@ def quantize(
     model: StrPath,
     output: StrPath,
     *,
-    plan: StrPath = "int8",
+    plan: StrPath | None = None,
     calib: Data | None = None,
     eval: Data | None = None,
+    budget: Budget | None = None,
+    minimize: str = "",
     target: StrPath = "",
+    save_plan: StrPath | None = None,
     report: StrPath | None = None,
     checkpoint: StrPath | None = None,
     images: ImageOptions | None = None,
     threads: int = 0,
+    memory_limit: int | str | None = None,
     progress: Progress | None = None,
 ) -> Report:
-    """Applies a plan to `model` and writes `output`. A failure or Ctrl-C leaves existing files as they were.
+    """Applies a plan to `model`, or searches for one, and writes `output`.
+
+    A failure or Ctrl-C leaves existing files as they were.
 
     Args:
-        plan: a built-in plan's name, or a plan file.
+        plan: a built-in plan's name, or a plan file. With no budget, the default is "int8".
         calib: samples that set the activations' scales. It may be a path, a dict of arrays by input name,
             an iterable of such dicts (read once, one at a time), or ONNX Runtime's CalibrationDataReader.
         eval: samples on which to measure accuracy, in the same forms.
-        target: the card to estimate for: "wormhole", "blackhole" or a device file. By default, the plan's.
+        budget: search for the cheapest plan within these, such as {"cosine": 0.999}, or raise BudgetNotMet.
+            A key is "sqnr", "cosine", "pcc", "top1", "kl", or a function that scores one batch's outputs
+            (the float model's, the quantized one's), higher being better.
+        minimize: a plan's cost, "latency" or "size". By default, the target's usual one.
+        target: what a search is for: "cpu" (the default), "onnxruntime", "tenstorrent", "cadence" or a file.
+            With a plan, the card to estimate for: "wormhole", "blackhole" or a device file.
+        save_plan: a TOML file that gets the plan that was used.
         report: an HTML file to write, which needs no network to be read.
         checkpoint: a file that records the work as it is done. The same call resumes from it.
         images: how to prepare the files of an image folder.
         threads: 0 uses every core that the process may run on.
+        memory_limit: a bound on the whole process's resident memory, in bytes or as text such as "2G".
         progress: called with (stage, done, total), where total is 0 if it is not known.
             An exception from it cancels the job.
     """
-    calib_data = None if calib is None else to_data(calib, images)
-    eval_data = None if eval is None else to_data(eval, images)
-    native = _core.quantize(
-        model,
-        output,
-        os.fspath(plan),
-        calib_data,
-        eval_data,
-        threads,
-        progress,
-        os.fspath(target),
-        report,
-        checkpoint,
-    )
+    if plan is not None and budget is not None:
+        raise _core.Error("give a plan to apply or a budget to search for, not both")
+    try:
+        native = _core.quantize(
+            model,
+            output,
+            "int8" if plan is None else os.fspath(plan),
+            None if calib is None else to_data(calib, images),
+            None if eval is None else to_data(eval, images),
+            threads,
+            progress,
+            os.fspath(target),
+            report,
+            checkpoint,
+            to_budgets(budget),
+            minimize,
+            save_plan,
+            memory_limit_bytes(memory_limit),
+        )
+    except _core.BudgetNotMet as refusal:
+        message, best, layers = refusal.args
+        raise BudgetNotMet(message, copy_findings(best), layers) from None
     result = copy_record(Report, native)
     for message in result.warnings:
         warnings.warn(message, stacklevel=2)
@@ -71,10 +93,12 @@ def compare(
     report: StrPath | None = None,
     images: ImageOptions | None = None,
     threads: int = 0,
+    memory_limit: int | str | None = None,
     progress: Progress | None = None,
 ) -> Comparison:
     """Runs both models on `data`, with `reference` as the truth. The arguments are as for `quantize`."""
-    native = _core.compare(reference, other, to_data(data, images), threads, progress, report)
+    limit = memory_limit_bytes(memory_limit)
+    native = _core.compare(reference, other, to_data(data, images), threads, progress, report, limit)
     return copy_record(Comparison, native)
 
 

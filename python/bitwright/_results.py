@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
 from . import _core
+from ._search import SearchReport, copy_findings
 from ._session import ValueInfo, describe
 
 
@@ -104,15 +105,18 @@ class Report:
     calibration_samples: int
     evaluation_samples: int
     measured_on: str
-    """One of "evaluation samples", "calibration samples" and "made-up inputs"."""
+    """One of "evaluation samples", "held-out samples", "calibration samples" and "made-up inputs"."""
     outputs: list[Accuracy]
     layers: list[LayerPlan]
+    search: SearchReport | None
+    """If there was a budget."""
     tenstorrent: TenstorrentReport | None
     warnings: list[str]
 
     def __str__(self) -> str:
         ratio = self.output_bytes / self.source_bytes
         lines = [f"{self.plan}: {self.source_bytes:,} -> {self.output_bytes:,} bytes ({ratio:.2f})"]
+        lines += map(str, self.search.verdicts if self.search else [])
         lines += [
             f"{output.name}: {output.sqnr:.1f} dB, cosine {output.cosine:.6f}, PCC {output.pcc:.6f}, "
             f"gain {output.gain:.4f}, on {self.measured_on}"
@@ -218,6 +222,8 @@ def _copy_field(value: object) -> Any:
             return copy_record(Cost, value)
         case _core.TenstorrentReport():
             return copy_record(TenstorrentReport, value)
+        case _core.SearchReport():
+            return copy_findings(value)
         case _core.Accuracy():
             return copy_record(Accuracy, value)
         case _core.LayerPlan():

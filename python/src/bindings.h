@@ -23,5 +23,6 @@ DType dtype_named(const std::string& name);
 void bind_attention(nb::module_& module);
 void bind_jobs(nb::module_& module);
 void bind_quantizer(nb::module_& module);
+void bind_search(nb::module_& module);
 
 }  // namespace bitwright::python

@@ -26,7 +26,9 @@ Data data_from_path(const fs::path& path, int resize, int crop, std::vector<floa
 Report run_quantize(const fs::path& model, const fs::path& output, const std::string& plan,
                     const std::optional<Data>& calib, const std::optional<Data>& eval, int threads,
                     const std::optional<Progress>& progress, const std::string& target,
-                    const std::optional<fs::path>& report, const std::optional<fs::path>& checkpoint) {
+                    const std::optional<fs::path>& report, const std::optional<fs::path>& checkpoint,
+                    const std::vector<Budget>& budget, const std::string& minimize,
+                    const std::optional<fs::path>& save_plan, std::uint64_t memory_limit) {
   return quantize(model, output,
                   {.plan = plan,
                    .calib = calib,
@@ -34,16 +36,22 @@ Report run_quantize(const fs::path& model, const fs::path& output, const std::st
                    .threads = threads,
                    .progress = interruptible(progress.value_or(nullptr)),
                    .target = target,
+                   .budget = budget,
+                   .minimize = minimize,
+                   .save_plan = save_plan.value_or(""),
                    .report = report.value_or(""),
-                   .checkpoint = checkpoint.value_or("")});
+                   .checkpoint = checkpoint.value_or(""),
+                   .memory_limit = memory_limit});
 }
 
 Comparison run_compare(const fs::path& reference, const fs::path& other, const Data& data, int threads,
-                       const std::optional<Progress>& progress, const std::optional<fs::path>& report) {
+                       const std::optional<Progress>& progress, const std::optional<fs::path>& report,
+                       std::uint64_t memory_limit) {
   return compare(reference, other, data,
                  {.threads = threads,
                   .progress = interruptible(progress.value_or(nullptr)),
-                  .report = report.value_or("")});
+                  .report = report.value_or(""),
+                  .memory_limit = memory_limit});
 }
 
 void bind_reports(nb::module_& module) {
@@ -73,6 +81,7 @@ void bind_reports(nb::module_& module) {
       .def_ro("measured_on", &Report::measured_on)
       .def_ro("outputs", &Report::outputs)
       .def_ro("layers", &Report::layers)
+      .def_ro("search", &Report::search)
       .def_ro("tenstorrent", &Report::tenstorrent)
       .def_ro("warnings", &Report::warnings);
   nb::class_<Comparison>(module, "Comparison")

@@ -137,6 +137,7 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(translate_error, error.ptr());
   bind_tensor(module);
   bind_session(module);
+  bind_search(module);
   bind_jobs(module);
   bind_quantizer(module);
   bind_attention(module);

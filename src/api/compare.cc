@@ -2,6 +2,7 @@
 
 #include "api/report_file.h"
 #include "base/float_mode.h"
+#include "base/memory_limit.h"
 #include "bitwright/quantize.h"
 #include "quantize/accuracy.h"
 #include "quantize/annotate.h"
@@ -123,6 +124,7 @@ Comparison compare_files(const std::filesystem::path& reference, const std::file
 Comparison compare(const std::filesystem::path& reference, const std::filesystem::path& other,
                    const Data& data, const CompareOptions& options) {
   const FloatScope standard_floats;
+  const MemoryLimit limit(options.memory_limit);
   if (!options.report.empty()) {
     for (const std::filesystem::path& model : {reference, other})
       require_distinct({{"a model to compare", model}, {"the report", options.report}});

@@ -7,12 +7,14 @@
 #include "api/report_file.h"
 #include "base/file.h"
 #include "base/float_mode.h"
+#include "base/memory_limit.h"
 #include "io/onnx.h"
 #include "quantize/accuracy.h"
 #include "quantize/algorithms/tuner.h"
 #include "quantize/card_report.h"
 #include "quantize/convert.h"
 #include "quantize/export.h"
+#include "quantize/search/search.h"
 #include "rewrite/import.h"
 #include "runtime/engine.h"
 #include "runtime/load.h"
@@ -80,6 +82,9 @@ class Evaluation {
     samples_ += sample_count(reference_.inputs(), batch);
   }
 
+  const TensorMap& expected() const { return expected_; }
+  const TensorMap& found() const { return found_; }
+
   void fill(Report& report) const {
     report.evaluation_samples = samples_;
     for (std::size_t i = 0; i < meters_.size() && !meters_[i].is_empty(); ++i) {
@@ -109,25 +114,25 @@ class Quantization {
       : options_(options),
         trials_(trials),
         file_(source.string()),
-        plan_(load_plan(options.plan)),
+        plan_(options.budget.empty() ? load_plan(options.plan) : Plan()),
         card_(find_target(options.target)),
         pool_(options.threads),
         source_(load_model(source)),
         page_(options.report, options.threads, options.progress) {}
 
   Report write(const std::filesystem::path& output) && {
-    report_.plan = plan_.name;
-    report_.source_bytes = source_.file_bytes;
-    const Model model = with_context(file_, [&] { return make_model(); });
-    trials_.ranks().disband();
-    const StagingFolder staging = with_context(output.string(), [&] { return StagingFolder(output); });
-    report_progress("writing", 0, 0);
-    report_.output_bytes = with_context(output.string(), [&] { return write_onnx(model, staging.file()); });
-    Model written = load_model(staging.file());
-    with_context(file_, [&] { evaluate(std::move(written.graph)); });
+    search_or_divide();
+    std::optional<StagingFolder> staging;
+    write_and_check(output, staging);
+    while (search_ && !search_->accept()) write_and_check(output, staging);
+    if (search_) search_->fill(report_);
     report_.tenstorrent = report_for_card(prepared_, annotations_, card_, sample_, report_.warnings);
-    page_.write(file_, staging.file(), report_);
-    staging.commit();
+
+    const std::unique_ptr<const StagingFolder> plan_file = stage_plan();
+    search_.reset();  // the report's measurements need the memory
+    page_.write(file_, staging.value().file(), report_);
+    staging.value().commit();
+    if (plan_file) with_context(options_.save_plan.string(), [&] { plan_file->commit(); });
     page_.commit();
     return std::move(report_);
   }
@@ -135,6 +140,44 @@ class Quantization {
  private:
   void report_progress(std::string_view stage, Index done, Index total) const {
     if (options_.progress) options_.progress(stage, done, total);
+  }
+
+  void search_or_divide() {
+    if (!options_.budget.empty()) {
+      divided_ = &search_.emplace(source_, options_, workspace_, trials_).samples();
+    } else if (plan_.split && options_.calib) {
+      divided_ = &divided_by_plan_.emplace(*options_.calib, options_.eval, source_.graph.inputs, *plan_.split,
+                                           options_.progress);
+      if (divided_->batches(Split::Use::calibration).size() == 0)
+        fail("the calibration data holds no samples");
+    }
+  }
+
+  // A search may ask for several files in turn, so each starts with a new report and a new folder.
+  void write_and_check(const std::filesystem::path& output, std::optional<StagingFolder>& staging) {
+    if (search_) plan_ = search_->plan();
+    report_ = {.plan = plan_.name, .source_bytes = source_.file_bytes};
+    page_.forget_batches();
+    {
+      const Model model = with_context(file_, [&] { return make_model(); });
+      trials_.ranks().disband();
+      with_context(output.string(), [&] { staging.emplace(output); });
+      report_progress("writing", 0, 0);
+      report_.output_bytes =
+          with_context(output.string(), [&] { return write_onnx(model, staging.value().file()); });
+    }
+    Model written = load_model(staging.value().file());
+    with_context(file_, [&] { evaluate(std::move(written.graph)); });
+  }
+
+  // Null if no plan is to be saved.
+  std::unique_ptr<const StagingFolder> stage_plan() const {
+    if (options_.save_plan.empty()) return nullptr;
+    return with_context(options_.save_plan.string(), [&] {
+      auto folder = std::make_unique<const StagingFolder>(options_.save_plan);
+      OutputFile(folder->file()).write(report_.search ? report_.search->plan : plan_.toml);
+      return folder;
+    });
   }
 
   // Returns the number of samples, which is at least 1.
@@ -160,7 +203,7 @@ class Quantization {
     prepared_ = model.graph;
     Annotations annotations = annotate(prepared_, plan_, options_.calib.has_value());
     if (!options_.calib) require_no_calibration(annotations, plan_, "give some with --calib");
-    const Scalings scalings = tune(annotations);
+    const Scalings scalings = divided_ != nullptr ? tune_on_divided(annotations) : tune(annotations);
     model.graph = prepared_;
     convert(model.graph, annotations, scalings, options_.progress);
     prepare_for_export(model, plan_);
@@ -180,11 +223,22 @@ class Quantization {
         visit(batch);
         if (!options_.eval) kept_.offer(batch);
       };
-      report_.calibration_samples = for_each_batch(*options_.calib, "calibrating", "calibration", take, stacks);
+      report_.calibration_samples =
+          for_each_batch(*options_.calib, "calibrating", "calibration", take, stacks);
     };
     const int passes = Tuner::passes(annotations.layers);
     if (options_.calib && passes == 0) read(Stacks::split, [](const Batch& batch) { check_sample(batch); });
     Tuner tuner(prepared_, passes > 1 ? replayable(read, workspace_) : Samples(read), workspace_);
+    tuner.gather(annotations.layers);
+    return tuner.apply(prepared_, annotations);
+  }
+
+  Scalings tune_on_divided(Annotations& annotations) {
+    report_.calibration_samples = divided_->sample_count(Split::Use::calibration);
+    std::optional<Tuner> own;
+    Tuner& tuner = search_ ? search_->tuner()
+                           : own.emplace(prepared_, divided_->stream(Split::Use::calibration), workspace_);
+    tuner.forget_ranges();
     tuner.gather(annotations.layers);
     return tuner.apply(prepared_, annotations);
   }
@@ -196,7 +250,8 @@ class Quantization {
       report_.warnings.emplace_back(
           "the model is already quantized; those layers are kept as they are, and accuracy is measured "
           "against it");
-    } else if (!plan_.rules.empty() && std::ranges::all_of(annotations.layers, &Annotation::is_float)) {
+    } else if (!search_ && !plan_.rules.empty() &&
+               std::ranges::all_of(annotations.layers, &Annotation::is_float)) {
       report_.warnings.emplace_back("the plan quantizes no layer of this model");
     }
   }
@@ -208,9 +263,12 @@ class Quantization {
       if (sample_.empty()) sample_ = batch.arrays;
       evaluation.run_reference(batch);
       evaluation.run_written(batch);
+      if (search_) search_->judge(evaluation.expected(), evaluation.found());
       page_.offer(batch);
     };
-    if (options_.eval) {
+    if (divided_ != nullptr) {
+      measure_divided(measure);
+    } else if (options_.eval) {
       report_.measured_on = "evaluation samples";
       for_each_batch(*options_.eval, "checking", "evaluation", measure);
     } else if (options_.calib) {
@@ -224,6 +282,19 @@ class Quantization {
       }
     }
     evaluation.fill(report_);
+  }
+
+  void measure_divided(FunctionRef<void(const Batch&)> measure) {
+    const bool has_unseen = divided_->batches(Split::Use::verdict).size() > 0;
+    if (options_.eval && !has_unseen) fail("the evaluation data holds no samples");
+    report_.measured_on = options_.eval ? "evaluation samples"
+                          : has_unseen  ? "held-out samples"
+                                        : "calibration samples";
+    const Spool& batches = divided_->batches(has_unseen ? Split::Use::verdict : Split::Use::calibration);
+    for (Index i = 0; i < batches.size(); ++i) {
+      measure(batches.read(i));
+      report_progress("checking", i + 1, batches.size());
+    }
   }
 
   // A model may need its inputs to agree in ways that its file does not declare.
@@ -248,11 +319,13 @@ class Quantization {
   Plan plan_;
   std::optional<Card> card_;
   ThreadPool pool_;
-  Ranks ranks_;
-  Workspace workspace_{pool_, ranks_, Spill(), options_.progress};
+  Workspace workspace_{pool_, trials_.ranks(), Spill(), options_.progress};
   Model source_;
   ReportFile page_;
-  Graph prepared_;  // the float graph that the rules see
+  std::optional<Search> search_;
+  std::optional<DividedSamples> divided_by_plan_;
+  const DividedSamples* divided_ = nullptr;  // by the search or by the plan; null if all samples calibrate
+  Graph prepared_;                           // the float graph that the rules see
   Annotations annotations_;
   KeptBatches kept_;
   TensorMap sample_;  // the first batch that was measured; only its shapes stay valid
@@ -264,6 +337,8 @@ class Quantization {
 Report quantize(const std::filesystem::path& model, const std::filesystem::path& output,
                 const QuantizeOptions& options) {
   const FloatScope standard_floats;
+  const MemoryLimit limit(options.memory_limit);
+  check_search_options(options);
   return run_job(model, output, options, [&](const QuantizeOptions& own, Trials& trials) {
     return Quantization(model, own, trials).write(output);
   });

@@ -205,6 +205,11 @@ void ReportFile::offer(const Batch& batch) {
   }
 }
 
+void ReportFile::forget_batches() {
+  batches_.clear();
+  batch_bytes_ = 0;
+}
+
 void ReportFile::write(const std::filesystem::path& source, const std::filesystem::path& written,
                        const Report& report) {
   if (!path_.empty()) Writer(*this, source, written).write(report);

@@ -15,6 +15,7 @@ class ReportFile {
 
   /// Layers are measured on the first few of the batches that accuracy was.
   void offer(const Batch& batch);
+  void forget_batches();
 
   /// `written` is the model as it waits to be moved into place, under its final name.
   void write(const std::filesystem::path& source, const std::filesystem::path& written, const Report& report);
