@@ -51,7 +51,7 @@ def inspect(tmp_path):
 def test_the_first_rule_whose_glob_matches_wins(inspect, glob, kept):
     summary = inspect(f'version = 1\n[[rule]]\nname = {glob}\n[[rule]]\ninclude = "int8"')
     assert [layer.name for layer in summary.layers if layer.weights == "f32"] == kept
-    assert {layer.rule.rpartition("/")[2] for layer in summary.layers} == {"plan.toml:2", "int8:5"}
+    assert {layer.rule.rpartition("/")[2] for layer in summary.layers} == {"plan.toml:2", "int8:12"}
     assert summary.warnings == []
 
 

@@ -14,10 +14,10 @@ namespace {
 constexpr Index kRotatedRun = 16;
 
 // One for each column: what smoothing multiplies it by.
-std::vector<float> column_factors(const InputEvidence& evidence) {
-  std::vector<float> factors(evidence.view.width(), 1);
-  for (Index column = 0; !evidence.factors.empty() && column < std::ssize(factors); ++column)
-    factors[column] = 1 / evidence.factors[evidence.view.channel_of(column)];
+std::vector<float> column_factors(const LayerInputView& view, std::span<const float> by_channel) {
+  std::vector<float> factors(view.width(), 1);
+  for (Index column = 0; !by_channel.empty() && column < std::ssize(factors); ++column)
+    factors[column] = 1 / by_channel[view.channel_of(column)];
   return factors;
 }
 
@@ -38,13 +38,14 @@ Tensor prepared_copy(const Format& format, const Tensor& matrix) {
 Tensor importance_of(const Format& format, const InputEvidence& evidence, bool without_mean) {
   constexpr float kFloor = 0.1F;
   std::vector<float> energies = evidence.statistics.energies(without_mean);
-  std::ranges::transform(energies, column_factors(evidence), energies.begin(),
+  std::ranges::transform(energies, column_factors(evidence.view, evidence.factors), energies.begin(),
                          [](float energy, float factor) { return energy * factor * factor; });
   const float typical = typical_of(energies);
   const Index depth = evidence.view.depth();
   Tensor importance = zeros({evidence.view.groups, encoded_columns(format, depth)});
   const Rows rows = Rows::of(importance);
-  for (Index i = 0; i < std::ssize(energies); ++i) rows[i / depth][i % depth] = energies[i] / typical + kFloor;
+  for (Index i = 0; i < std::ssize(energies); ++i)
+    rows[i / depth][i % depth] = energies[i] / typical + kFloor;
   for (Index first = 0; format.hadamard && first < importance.size(); first += kRotatedRun) {
     float* const run = rows.data + first;
     std::fill_n(run, kRotatedRun, std::accumulate(run, run + kRotatedRun, 0.0F) / kRotatedRun);
@@ -107,10 +108,11 @@ void round_with_feedback(const Format& format, Tensor& matrix, Index outputs, co
                          const Algorithms& algorithms, const InputEvidence& evidence, ThreadPool& pool) {
   const bool is_transposed = has_blocks_along_outputs(format);
   const Index groups = evidence.view.groups;
-  const std::vector<float> factors = column_factors(evidence);
+  const std::vector<float> factors = column_factors(evidence.view, evidence.factors);
   const Tensor products = evidence.products.value().load();
   for (Index group = 0; group < groups; ++group) {
-    const Index end = group + 1 == groups ? matrix.shape()[is_transposed ? 1 : 0] : (group + 1) * outputs / groups;
+    const Index end =
+        group + 1 == groups ? matrix.shape()[is_transposed ? 1 : 0] : (group + 1) * outputs / groups;
     feedback_for_group(format, algorithms, evidence, factors, products, group, pool)
         .round(matrix, is_transposed, group * outputs / groups, end, grids, pool);
   }
@@ -123,7 +125,8 @@ std::vector<Tensor> parts_of(const Encoded& encoded, const PackedMatrix& outline
   parts.emplace_back(type.dtype, type.shape, codes->bytes(), codes);
   if (outline.parts[kPackedScales]) parts.push_back(encoded.block_scales);
   if (const std::optional<Constant>& zero_points = outline.parts[kPackedZeroPoints])
-    parts.push_back(compute("Cast", {encoded.zero_points}, {{"to", static_cast<Index>(zero_points->dtype())}}));
+    parts.push_back(
+        compute("Cast", {encoded.zero_points}, {{"to", static_cast<Index>(zero_points->dtype())}}));
   if (outline.parts[kPackedOuterScales]) parts.push_back(encoded.outer_scales);
   return parts;
 }
@@ -150,14 +153,15 @@ PackedMatrix with_parts(const Format& format, const Constant& matrix, std::span<
   return packed;
 }
 
-Tensor lost_means(const Constant& matrix, const PackedMatrix& packed, const InputEvidence& evidence) {
+Tensor lost_means(const Constant& matrix, const PackedMatrix& packed, const LayerInputView& view,
+                  const Tensor& input_means, std::span<const float> factors) {
   const Tensor values = matrix.load();
   const Encoded encoded = packed.load();
-  std::vector<float> means = column_factors(evidence);
-  std::ranges::transform(means, evidence.statistics[InputStatistics::kMean], means.begin(), std::multiplies());
+  std::vector<float> means = column_factors(view, factors);
+  std::ranges::transform(means, input_means.values<float>(), means.begin(), std::multiplies());
   const bool is_transposed = has_blocks_along_outputs(packed.format);
-  const Index groups = evidence.view.groups;
-  const Index depth = evidence.view.depth();
+  const Index groups = view.groups;
+  const Index depth = view.depth();
   const Index per_group = (is_transposed ? packed.columns : packed.rows) / groups;
   Tensor result = zeros({groups * per_group});
   float* const lost = result.values<float>().data();
@@ -167,7 +171,8 @@ Tensor lost_means(const Constant& matrix, const PackedMatrix& packed, const Inpu
     add_multiple(-1, &values.values<float>()[row * packed.columns], gained.data(), packed.columns);
     if (!is_transposed) lost[row] = -sum_of_products(gained.data(), &means[row / per_group * depth], depth);
     for (Index group = 0; is_transposed && group < groups; ++group)
-      add_multiple(-means[group * depth + row], &gained[group * per_group], lost + group * per_group, per_group);
+      add_multiple(-means[group * depth + row], &gained[group * per_group], lost + group * per_group,
+                   per_group);
   }
   return result;
 }

@@ -17,7 +17,7 @@ struct InputEvidence {
 };
 
 /// The parts of the packed `matrix`, by `PackedPart` and without those that the format lacks. `matrix` is
-/// finite and laid out as a file holds it. `evidence` is null if `algorithms` need no data.
+/// finite and laid out as a file holds it. `evidence` is null if `algorithms` need no statistics.
 std::vector<Tensor> choose_codes(const Format& format, const Constant& matrix, const Algorithms& algorithms,
                                  const InputEvidence* evidence, ThreadPool& pool);
 
@@ -25,7 +25,9 @@ std::vector<Tensor> choose_codes(const Format& format, const Constant& matrix, c
 PackedMatrix with_parts(const Format& format, const Constant& matrix, std::span<const Constant> parts);
 
 /// float32 [outputs]: how much rounding `matrix` to `packed` takes from each output, on average.
-Tensor lost_means(const Constant& matrix, const PackedMatrix& packed, const InputEvidence& evidence);
+/// `input_means` are by column, from before smoothing divided the channels by `factors`.
+Tensor lost_means(const Constant& matrix, const PackedMatrix& packed, const LayerInputView& view,
+                  const Tensor& input_means, std::span<const float> factors);
 
 /// The most that these hold at once, for a matrix of `weights` values. `depth` is 0 without GPTQ.
 std::size_t rounding_bytes(Index weights, Index depth, Index groups, int threads);

@@ -13,7 +13,7 @@ struct Algorithms {
   bool gptq = false;
   bool bias_correction = false;
 
-  bool clips_activations = true;                ///< with `clip`
+  bool clips_activations = true;                 ///< with `clip`
   std::optional<double> smoothquant_alpha = {};  ///< absent to search for it
   std::optional<double> awq_alpha = {};
   std::optional<double> damping = {};  ///< GPTQ's; absent to choose it by the amount of data
@@ -28,7 +28,9 @@ struct Algorithms {
   std::string toml() const;
 
   bool is_empty() const { return !clip && !needs_data(); }
-  bool needs_data() const { return weighted_scales || smooths() || gptq || bias_correction; }
+  bool needs_data() const { return needs_statistics() || bias_correction; }
+  /// Whether more than its mean must be known of the input.
+  bool needs_statistics() const { return weighted_scales || smooths() || gptq; }
   bool smooths() const { return smoothquant || awq; }
   /// Whether the weights' codes can differ from those of plain rounding, other than by smoothing.
   bool chooses_codes() const { return clip || weighted_scales || gptq; }

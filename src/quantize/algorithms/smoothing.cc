@@ -52,7 +52,7 @@ class SmoothingTrials {
       : settings_(settings),
         view_(view),
         statistics_(statistics),
-        energies_(statistics.energies(settings.algorithms.bias_correction)),
+        energies_(with_floor(statistics.energies(settings.algorithms.bias_correction))),
         weight_squares_(view.width()),
         weight_peaks_(view.width()) {
     for (Index column = 0; column < view.width(); ++column) channels_.push_back(view.channel_of(column));
@@ -132,7 +132,8 @@ class SmoothingTrials {
                            : rounded_through(format, scaled);
       std::vector<float> squares(view_.width());
       for (Index row = 0; row < std::ssize(tried.starts); ++row)
-        add_squared_differences(Rows::of(scaled)[row], Rows::of(rounded)[row], &squares[tried.starts[row]], depth);
+        add_squared_differences(Rows::of(scaled)[row], Rows::of(rounded)[row], &squares[tried.starts[row]],
+                                depth);
       for (std::size_t i = 0; i < squares.size(); ++i)
         sum += static_cast<double>(squares[i]) * energies_[i] / (by_column[i] * by_column[i] * tried.share);
     }
@@ -210,7 +211,8 @@ std::vector<float> choose_smoothing(const Annotation& settings, const LayerInput
     best = std::move(factors);
   };
   if (algorithms.smoothquant) {
-    for (const double alpha : alphas_to_try(algorithms.smoothquant_alpha)) consider(trials.smoothquant(alpha));
+    for (const double alpha : alphas_to_try(algorithms.smoothquant_alpha))
+      consider(trials.smoothquant(alpha));
   }
   if (algorithms.awq) {
     for (const double alpha : alphas_to_try(algorithms.awq_alpha)) consider(trials.awq(alpha));

@@ -40,6 +40,19 @@ LayerInputView::LayerInputView(const Layer& layer, const Node& first)
              to_string(window.strides), to_string(window.dilations), to_string(window.pads), value);
 }
 
+bool LayerInputView::has_rows_in(const Tensor& input) const {
+  if (input.dtype() != DType::f32 || input.size() == 0) return false;
+  const Shape& shape = input.shape();
+  const bool fits = is_conv() ? shape.size() == kernel.size() + 2 && shape[1] == channels
+                              : !shape.empty() && shape.back() == channels;
+  if (!fits) fail("a layer of {} channels cannot read \"{}\" of shape {}", channels, value, to_string(shape));
+  return true;
+}
+
+Window LayerInputView::window_over(const Tensor& input) const {
+  return window.resolve({input.shape().begin() + 2, input.shape().end()}, kernel);
+}
+
 InputStatistics::InputStatistics(std::span<const Constant> summary)
     : rows(summary[0].load().values<Index>()[0]), columns(summary[1].load()), examples(summary[2].load()) {}
 
@@ -69,11 +82,7 @@ std::size_t InputSums::bytes(const LayerInputView& view, bool with_products) {
 }
 
 void InputSums::add(const Tensor& input) {
-  if (input.dtype() != DType::f32 || input.size() == 0) return;
-  const Shape& shape = input.shape();
-  const bool fits = view_.is_conv() ? shape.size() == view_.kernel.size() + 2 && shape[1] == view_.channels
-                                    : !shape.empty() && shape.back() == view_.channels;
-  if (!fits) fail("a layer of {} channels cannot read \"{}\" of shape {}", view_.channels, view_.value, to_string(shape));
+  if (!view_.has_rows_in(input)) return;
   if (view_.is_conv()) return add_images(input);
   const Index channels = view_.channels;
   for (Index row = 0, rows = input.size() / channels; row < rows;) {
@@ -86,21 +95,20 @@ void InputSums::add(const Tensor& input) {
 }
 
 void InputSums::add_images(const Tensor& input) {
-  const Shape& shape = input.shape();
-  const Window window = view_.window.resolve({shape.begin() + 2, shape.end()}, view_.kernel);
-  const Index per_group = view_.channels / view_.groups;
+  const Window window = view_.window_over(input);
   const Index taps = window.taps();
   const Index plane = window.input_pixels();
   const Rows pending = Rows::of(pending_);
-  for (Index image = 0; image < shape[0]; ++image) {
+  for (Index image = 0; image < input.shape()[0]; ++image) {
     const float* const planes = &input.values<float>()[image * view_.channels * plane];
     for (Index pixel = 0; pixel < window.output_pixels();) {
       const Index count = std::min(window.output_pixels() - pixel, kRunRows - pending_rows_);
       const std::vector<Index> places = tap_places(window, pixel, count);
       for (Index channel = 0; channel < view_.channels; ++channel) {
         for (Index tap = 0; tap < taps; ++tap) {
-          const Index column = (channel / per_group * taps + tap) * per_group + channel % per_group;
-          gather_or_zero(planes + channel * plane, &places[tap * count], pending[column] + pending_rows_, count);
+          const Index column = view_.column_of(channel, tap);
+          gather_or_zero(planes + channel * plane, &places[tap * count], pending[column] + pending_rows_,
+                         count);
         }
       }
       advance(count);
@@ -152,7 +160,8 @@ void InputSums::draw_examples() {
     if (slot >= kExamples) continue;
     float* const example = Rows::of(examples_)[slot];
     for (Index group = 0; group < view_.groups; ++group)
-      vector_kernels().transpose(pending[group * depth] + i, kRunStride, example + group * per_group, per_group, per_group, 1);
+      vector_kernels().transpose(pending[group * depth] + i, kRunStride, example + group * per_group,
+                                 per_group, per_group, 1);
   }
 }
 

@@ -22,6 +22,14 @@ struct LayerInputView {
     const Index per_group = channels / groups;
     return column / depth() * per_group + column % per_group;
   }
+  Index column_of(Index channel, Index tap) const {
+    const Index per_group = channels / groups;
+    return (channel / per_group * taps() + tap) * per_group + channel % per_group;
+  }
+
+  /// False if the tensor is empty or not float32. Throws if the layer cannot read its shape.
+  bool has_rows_in(const Tensor& input) const;
+  Window window_over(const Tensor& input) const;
 
   std::string value;
   std::string key;  ///< equal for equal views

@@ -38,8 +38,10 @@ struct RoundingJob {
   // Spells all that the result depends on.
   std::string key() const {
     Digest factors;
-    factors.add(std::as_bytes(std::span(layer->input_factors))).add(std::as_bytes(std::span(layer->output_factors)));
-    return text("{} in {} with {} and factors {}", name, to_string(annotation().weights), annotation().algorithms.toml(), factors.value());
+    factors.add(std::as_bytes(std::span(layer->input_factors)))
+        .add(std::as_bytes(std::span(layer->output_factors)));
+    return text("{} in {} with {} and factors {}", name, to_string(annotation().weights),
+                annotation().algorithms.toml(), factors.value());
   }
 };
 
@@ -49,7 +51,8 @@ ChosenCodes chosen_codes(const RoundingJob& job, std::span<const Constant> parts
   const PackedMatrix packed = with_parts(format, stored_matrix(annotation, *job.weight), parts);
   const Shape shape = rows_first(*job.weight).shape();
   const bool has_taps = annotation.layer.kernel == Layer::Kernel::conv;
-  return {packed, has_taps ? matrix_to_weights(format, packed.decoded(), shape) : packed.decoded().reshaped(shape)};
+  return {packed,
+          has_taps ? matrix_to_weights(format, packed.decoded(), shape) : packed.decoded().reshaped(shape)};
 }
 
 }  // namespace
@@ -57,7 +60,11 @@ ChosenCodes chosen_codes(const RoundingJob& job, std::span<const Constant> parts
 class Tuner::State {
  public:
   State(Graph graph, Samples samples, Workspace& workspace)
-      : graph_(std::move(graph)), samples_(std::move(samples)), workspace_(workspace), calibrator_(workspace), results_(workspace) {}
+      : graph_(std::move(graph)),
+        samples_(std::move(samples)),
+        workspace_(workspace),
+        calibrator_(workspace),
+        results_(workspace) {}
 
   Calibrator& calibrator() { return calibrator_; }
 
@@ -66,14 +73,17 @@ class Tuner::State {
     for (const Annotation& annotation : layers) {
       const Algorithms& algorithms = annotation.algorithms;
       if (algorithms.is_empty()) continue;
-      const LayerInputView* const view = algorithms.needs_data() ? &view_of(annotation) : nullptr;
+      const LayerInputView* const view = algorithms.needs_statistics() ? &view_of(annotation) : nullptr;
       const bool has_products = view != nullptr && algorithms.gptq;
       // A rotation makes two more copies of the products.
       const Index copies = !has_products ? 0 : view->groups + (annotation.weights.hadamard ? 2 : 0);
       const std::size_t sums = view != nullptr ? InputSums::bytes(*view, has_products) : 0;
-      const std::size_t rounding = rounding_bytes(annotation.layer.weight_count(), has_products ? view->depth() : 0, copies, workspace_.pool.threads());
+      const std::size_t rounding =
+          rounding_bytes(annotation.layer.weight_count(), has_products ? view->depth() : 0, copies,
+                         workspace_.pool.threads());
       needs.watching = std::max(needs.watching, sums);
-      needs.rounding = std::max(needs.rounding, rounding + (algorithms.smooths() ? 4 * InputSums::bytes(*view, false) : 0));
+      needs.rounding = std::max(needs.rounding,
+                                rounding + (algorithms.smooths() ? 4 * InputSums::bytes(*view, false) : 0));
     }
     return needs;
   }
@@ -95,7 +105,8 @@ class Tuner::State {
     for (Annotation& annotation : annotations.layers) {
       drop_without_statistics(annotation, annotations.warnings);
       const TunedLayer& layer = layers.emplace_back(TunedLayer{&annotation, factors_of(annotation)});
-      observed_as.push_back(layer.input_factors.empty() ? "" : smoothing_key(annotation, view_of(annotation)));
+      observed_as.push_back(layer.input_factors.empty() ? ""
+                                                        : smoothing_key(annotation, view_of(annotation)));
       add_jobs(layer, jobs);
     }
     apply_smoothing(graph, annotations, layers);
@@ -125,7 +136,8 @@ class Tuner::State {
     results_.compute("smoothing", keys, [&](std::size_t place) -> std::vector<Tensor> {
       const auto& [view, readers] = inputs().of(askers[place]->layer);
       std::vector<float> factors;
-      if (inputs().has_statistics(view)) factors = choose_smoothing(*askers[place], view, inputs().statistics(view), readers);
+      if (inputs().has_evidence(view, askers[place]->algorithms))
+        factors = choose_smoothing(*askers[place], view, inputs().statistics(view), readers);
       return {Tensor::from({std::ssize(factors)}, factors)};
     });
   }
@@ -160,7 +172,8 @@ class Tuner::State {
         Annotation& annotation = *each->second;
         const std::string name = smoothing_key(annotation, view_of(annotation));
         const std::string factors = name + ": its factors";
-        if (graph.constants.emplace(factors, input_multipliers(annotation.layer, factors_of(annotation))).second)
+        if (graph.constants.emplace(factors, input_multipliers(annotation.layer, factors_of(annotation)))
+                .second)
           nodes.push_back({"Mul", {annotation.layer.inputs[0].value, factors}, {name}});
         annotation.layer.inputs[0].value = name;
       }
@@ -170,9 +183,12 @@ class Tuner::State {
   }
 
   void drop_without_statistics(Annotation& annotation, std::vector<std::string>& warnings) {
-    if (!wants_statistics(annotation) || inputs().has_statistics(view_of(annotation))) return;
-    warnings.push_back(text("layer \"{}\": the samples gave its input no values, or NaN or infinity, so the "
-                            "algorithms that need them were left out", annotation.layer.name));
+    if (!wants_statistics(annotation) || inputs().has_evidence(view_of(annotation), annotation.algorithms))
+      return;
+    warnings.push_back(
+        text("layer \"{}\": the samples gave its input no values, or NaN or infinity, so the "
+             "algorithms that need them were left out",
+             annotation.layer.name));
     annotation.algorithms = {.clip = annotation.algorithms.clip || annotation.algorithms.weighted_scales};
   }
 
@@ -194,16 +210,20 @@ class Tuner::State {
     const Constant matrix = stored_matrix(annotation, *job.weight);
     if (!can_be_packed(job.weight->constant, format)) return {};
     std::optional<InputEvidence> evidence;
-    if (job.view != nullptr) {
-      evidence.emplace(InputEvidence{*job.view, inputs().statistics(*job.view), {}, job.layer->input_factors});
+    if (annotation.algorithms.needs_statistics()) {
+      evidence.emplace(
+          InputEvidence{*job.view, inputs().statistics(*job.view), {}, job.layer->input_factors});
       if (annotation.algorithms.gptq) evidence->products = inputs().products(*job.view);
     }
     std::vector<Tensor> result;
     if (job.chooses_codes())
-      result = choose_codes(format, matrix, annotation.algorithms, evidence ? &*evidence : nullptr, workspace_.pool);
-    if (evidence && annotation.algorithms.bias_correction) {
+      result = choose_codes(format, matrix, annotation.algorithms, evidence ? &*evidence : nullptr,
+                            workspace_.pool);
+    if (annotation.algorithms.bias_correction) {
       const std::vector<Constant> parts(result.begin(), result.end());
-      result.push_back(lost_means(matrix, parts.empty() ? PackedMatrix::of(format, matrix) : with_parts(format, matrix, parts), *evidence));
+      result.push_back(lost_means(
+          matrix, parts.empty() ? PackedMatrix::of(format, matrix) : with_parts(format, matrix, parts),
+          *job.view, inputs().means(*job.view), job.layer->input_factors));
     }
     return result;
   }
@@ -212,14 +232,16 @@ class Tuner::State {
     std::vector<std::string> keys;
     for (const RoundingJob& job : jobs) keys.push_back(job.key());
     results_.compute("rounding", keys, [&](std::size_t place) {
-      return with_context(text("layer \"{}\"", jobs[place].annotation().layer.name), [&] { return run_job(jobs[place]); });
+      return with_context(text("layer \"{}\"", jobs[place].annotation().layer.name),
+                          [&] { return run_job(jobs[place]); });
     });
     std::unordered_map<std::string, std::pair<Layer*, Constant>> corrections;
     for (std::size_t i = 0; i < jobs.size(); ++i) {
       const std::vector<Constant>& result = results_.at(keys[i]);
       if (result.empty()) continue;
       Annotation& annotation = *jobs[i].layer->annotation;
-      if (jobs[i].chooses_codes()) jobs[i].weight->chosen = std::make_shared<const ChosenCodes>(chosen_codes(jobs[i], result));
+      if (jobs[i].chooses_codes())
+        jobs[i].weight->chosen = std::make_shared<const ChosenCodes>(chosen_codes(jobs[i], result));
       if (annotation.algorithms.bias_correction)
         corrections.emplace(annotation.layer.nodes[0], std::pair(&annotation.layer, result.back()));
     }
@@ -244,7 +266,8 @@ Tuner::Tuner(Graph graph, Samples samples, Workspace& workspace)
 Tuner::~Tuner() = default;
 
 int Tuner::passes(std::span<const Annotation> layers) {
-  return (std::ranges::any_of(layers, wants_statistics) ? 1 : 0) + (std::ranges::any_of(layers, wants_ranges) ? 1 : 0);
+  return (std::ranges::any_of(layers, wants_statistics) ? 1 : 0) +
+         (std::ranges::any_of(layers, wants_ranges) ? 1 : 0);
 }
 
 Tuner::Needs Tuner::needs(std::span<const Annotation> layers) const { return state_->needs(layers); }
