@@ -28,10 +28,13 @@ struct AttentionViews {
     batch = broadcast_shapes(sub_shape(scores, 0, rank_of(scores) - 2), batch_of(v));
     size = {element_count(batch), scores[scores.size() - 2], scores.back(), columns_of(q), columns_of(v)};
 
+    Shape stacked = joined({batch, {0, 0}});
     const auto stack = [&](View& view, Index rows, Index columns, bool dense_rows) {
-      view.expand(joined({Shape(view.shape().size() < 2 ? 2 - view.shape().size() : 0, 1), view.shape()}));
+      if (view.shape().size() < 2) view.expand({1, element_count(view.shape())});
       view.make_matrices(dense_rows, layout);
-      view.expand(joined({batch, {rows, columns}}));
+      stacked[batch.size()] = rows;
+      stacked.back() = columns;
+      view.expand(stacked);
     };
     stack(q, size.queries, size.key_size, true);
     stack(k, size.key_size, size.keys, false);
@@ -98,25 +101,26 @@ class AttentionOp final : public Op {
   Prepared prepare(Inputs& in) const override {
     check_types(in);
     ScratchLayout layout;
-    const AttentionViews views(spec_, in, layout);
+    AttentionViews views(spec_, in, layout);
+    const AttentionSize size = views.size;
     if (engine_.arithmetic.is_tenstorrent())
-      return prepare_with(EngineAttention(engine_, views.size, in.threads()), views, layout);
-    return prepare_with(Attention(kernel_, views.size, in.threads(), narrow_.is_f32() ? nullptr : &narrow_),
-                        views, layout);
+      return prepare_with(EngineAttention(engine_, size, in.threads()), std::move(views), layout);
+    return prepare_with(Attention(kernel_, size, in.threads(), narrow_.is_f32() ? nullptr : &narrow_),
+                        std::move(views), layout);
   }
 
  private:
   template <class Kernel>
-  Prepared prepare_with(const Kernel& attention, const AttentionViews& views, ScratchLayout& layout) const {
+  Prepared prepare_with(const Kernel& attention, AttentionViews views, ScratchLayout& layout) const {
     const AttentionOutput output(spec_, joined({views.batch, {views.size.queries, views.size.value_size}}));
     const auto scratch = layout.add<std::byte>(static_cast<Index>(attention.scratch_bytes()));
-    const auto run = [=, this](const Call& call) {
+    const Work work = work_of_attention(Work::Unit::f32, views.size, spec_.first_hidden.has_value());
+    auto run = [=, this, views = std::move(views)](const Call& call) {
       const Sources sources = read(views, call);
       attention.run([&](Index i) { return head(views, output, sources, i); }, options(call), call.pool,
                     scratch.in(call));
     };
-    const Work work = work_of_attention(Work::Unit::f32, views.size, spec_.first_hidden.has_value());
-    return {{output.type}, run, layout.bytes(), std::nullopt, work};
+    return {{output.type}, std::move(run), layout.bytes(), std::nullopt, work};
   }
 
   struct Sources {

@@ -101,6 +101,8 @@ FilterShape filter_shape(LayerKind kind, const Shape& weights, Index output_axis
 
 bool suits_integer_kernels(LayerKind kind, const LayerWeights& weights, const FilterShape& shape) {
   if (weights.block == 0 && shape.depth() <= kSafeDepth) return true;
+  const bool is_centred = weights.values.dtype() == DType::i8 && !weights.zero_points;
+  if (is_centred && weights.block % kLaneBytes == 0 && weights.block <= kSafeDepth) return true;
   return PackedWeights::suits_integer_kernels(as_quantized(kind, weights, shape));
 }
 

@@ -98,12 +98,20 @@ Constant permuted_constant(const Constant& source, const Shape& order) {
 Tensor unpacked_codes(const Encoded& encoded, DType dtype) {
   const int bits = encoded.format.element.bits;
   const std::uint32_t sign = dtype == DType::i8 ? 1U << (bits - 1) : 0;
-  Tensor codes(dtype, {encoded.rows, encoded.columns});
+  const auto extended = [sign](std::uint32_t code) { return static_cast<std::byte>((code ^ sign) - sign); };
+  const Index columns = encoded.columns;
+  Tensor codes(dtype, {encoded.rows, columns});
   std::byte* next = codes.bytes();
   for (Index row = 0; row < encoded.rows; ++row) {
     const std::byte* const packed = encoded.codes.bytes() + row * encoded.row_bytes();
-    for (Index column = 0; column < encoded.columns; ++column)
-      *next++ = static_cast<std::byte>((read_code(packed, column, bits) ^ sign) - sign);
+    const Index pairs = bits == 4 ? columns / 2 : 0;  // have a loop that the compiler vectorizes
+    for (Index i = 0; i < pairs; ++i) {
+      const auto pair = static_cast<std::uint8_t>(packed[i]);
+      next[2 * i] = extended(pair & 15);
+      next[2 * i + 1] = extended(pair >> 4);
+    }
+    for (Index i = 2 * pairs; i < columns; ++i) next[i] = extended(read_code(packed, i, bits));
+    next += columns;
   }
   return codes;
 }

@@ -13,9 +13,12 @@ View::View(Inputs& in, std::size_t input, bool may_be_cache)
 
 // An empty tensor has no factors, as it has no elements to find.
 void View::make_strided(const Shape& shape, const Shape& strides) {
-  axes_.assign(shape.size(), {});
-  for (std::size_t i = 0; i < shape.size(); ++i) {
-    if (shape[i] > 1 && element_count(shape) > 0) axes_[i] = {{shape[i], strides[i]}};
+  constexpr std::size_t kSpareFactors = 2;
+  factors_.clear();
+  factors_.reserve(shape.size() + kSpareFactors);
+  const bool is_empty = element_count(shape) == 0;
+  for (Index axis = 0; axis < rank_of(shape) && !is_empty; ++axis) {
+    if (shape[axis] > 1) factors_.push_back({axis, shape[axis], strides[axis]});
   }
   shape_ = shape;
   start_ = 0;
@@ -36,15 +39,23 @@ void View::copy_to_scratch(ScratchLayout& layout) {
   make_dense(shape_);
 }
 
-View::Axis View::merged_factors() const {
-  Axis merged;
-  for (const Axis& axis : axes_) {
-    for (const Factor& factor : axis) {
-      if (!merged.empty() && merged.back().stride == factor.size * factor.stride) {
-        merged.back() = {merged.back().size * factor.size, factor.stride};
-      } else {
-        merged.push_back(factor);
-      }
+std::span<const View::Factor> View::factors_of(Index axis) const {
+  return std::ranges::equal_range(factors_, axis, {}, &Factor::axis);
+}
+
+void View::add_factor(const Factor& factor) {
+  factors_.insert(std::ranges::upper_bound(factors_, factor.axis, {}, &Factor::axis), factor);
+}
+
+// Their axes mean nothing.
+View::Factors View::merged_factors() const {
+  Factors merged;
+  merged.reserve(factors_.size());
+  for (const Factor& factor : factors_) {
+    if (!merged.empty() && merged.back().stride == factor.size * factor.stride) {
+      merged.back() = {0, merged.back().size * factor.size, factor.stride};
+    } else {
+      merged.push_back(factor);
     }
   }
   return merged;
@@ -52,47 +63,55 @@ View::Axis View::merged_factors() const {
 
 // Deals the factors out to the new axes, and cuts one in two where an axis ends inside it.
 bool View::try_reshape(const Shape& result) {
-  Axis factors = merged_factors();
+  Factors factors = merged_factors();
   auto next = factors.begin();
-  std::vector<Axis> axes(result.size());
-  for (std::size_t i = 0; i < result.size(); ++i) {
-    for (Index needed = result[i]; needed > 1;) {
+  Factors dealt;
+  dealt.reserve(factors.size() + result.size());
+  for (Index axis = 0; axis < rank_of(result); ++axis) {
+    for (Index needed = result[axis]; needed > 1;) {
       const Index taken = std::min(needed, next->size);
       if (needed % taken != 0 || next->size % taken != 0) return false;
       next->size /= taken;
-      axes[i].push_back({taken, next->stride * next->size});
+      dealt.push_back({axis, taken, next->stride * next->size});
       needed /= taken;
       if (next->size == 1) ++next;
     }
   }
-  axes_ = std::move(axes);
+  factors_ = std::move(dealt);
   shape_ = result;
   return true;
 }
 
 void View::expand(const Shape& result) {
   if (element_count(result) == 0) return make_dense(result);
-  axes_.insert(axes_.begin(), result.size() - axes_.size(), {});
-  for (std::size_t i = 0; i < result.size(); ++i) {
-    if (axes_[i].empty() && result[i] > 1) axes_[i] = {{result[i], 0}};
+  for (Factor& factor : factors_) factor.axis += rank_of(result) - rank_of(shape_);
+  for (Index axis = 0; axis < rank_of(result); ++axis) {
+    if (result[axis] > 1 && factors_of(axis).empty()) add_factor({axis, result[axis], 0});
   }
   shape_ = result;
 }
 
 void View::slice(const ViewStep& step, const Shape& result, ScratchLayout& layout) {
   const Index axis = normalize_axis(step.axis, rank_of(shape_));
-  if (axes_[axis].size() > 1) copy_to_scratch(layout);
-  const Index stride = axes_[axis].empty() ? 0 : axes_[axis][0].stride;
+  if (factors_of(axis).size() > 1) copy_to_scratch(layout);
+  const Index stride = factors_of(axis).empty() ? 0 : factors_of(axis)[0].stride;
   const bool drops_axis = result.size() < shape_.size();
   if (drops_axis && (step.start < -shape_[axis] || step.start >= shape_[axis]))
     fail_on_index(step.start, shape_[axis]);
   start_ += stride * std::max<Index>(step.start < 0 ? step.start + shape_[axis] : step.start, 0);
-  if (drops_axis) {
-    axes_.erase(axes_.begin() + axis);
-  } else {
-    axes_[axis] = result[axis] > 1 ? Axis{{result[axis], stride}} : Axis{};
-  }
+  std::erase_if(factors_, [&](const Factor& factor) { return factor.axis == axis; });
+  for (Factor& factor : factors_) factor.axis -= drops_axis && factor.axis > axis ? 1 : 0;
+  if (!drops_axis && result[axis] > 1) add_factor({axis, result[axis], stride});
   shape_ = result;
+}
+
+void View::transpose(const Shape& order) {
+  Factors turned;
+  turned.reserve(factors_.capacity());
+  for (Index axis = 0; axis < rank_of(order); ++axis) {
+    for (const Factor& factor : factors_of(order[axis])) turned.push_back({axis, factor.size, factor.stride});
+  }
+  factors_ = std::move(turned);
 }
 
 Shape View::shape_after(const ViewStep& step) const {
@@ -114,41 +133,39 @@ void View::apply(const ViewStep& step, const Shape& result, ScratchLayout& layou
       if (try_reshape(result)) return;
       copy_to_scratch(layout);
       return make_dense(result);
-    case ViewStep::Kind::transpose: {
-      const std::vector<Axis> old = axes_;
-      for (std::size_t i = 0; i < old.size(); ++i) axes_[i] = old[step.order[i]];
+    case ViewStep::Kind::transpose:
+      transpose(step.order);
       shape_ = result;
       return;
-    }
     case ViewStep::Kind::expand:
       return expand(result);
     case ViewStep::Kind::slice:
       return slice(step, result, layout);
     case ViewStep::Kind::repeat:
-      if (step.times > 1) axes_[step.axis].push_back({step.times, 0});
+      if (step.times > 1) add_factor({step.axis, step.times, 0});
       shape_ = result;
       return;
   }
 }
 
 void View::make_matrices(bool dense_rows, ScratchLayout& layout) {
-  const bool has_strides = axes_.back().size() <= 1 && axes_[axes_.size() - 2].size() <= 1;
+  const Index last = rank_of(shape_) - 1;
+  const bool has_strides = factors_of(last).size() <= 1 && factors_of(last - 1).size() <= 1;
   if (!has_strides || (dense_rows && stride(-1) != 1)) copy_to_scratch(layout);
 }
 
 // Any stride would do for an axis of one element. These are the ones that the kernels like best.
 Index View::stride(Index axis) const {
-  const Axis& factors = axes_[rank_of(shape_) + axis];
+  const std::span<const Factor> factors = factors_of(rank_of(shape_) + axis);
   return !factors.empty() ? factors[0].stride : axis == -1 ? 1 : 0;
 }
 
 Index View::offset_of_matrix(Index i) const {
   Index offset = start_;
-  for (Index axis = rank_of(shape_) - 3; axis >= 0; --axis) {
-    for (const Factor& factor : std::views::reverse(axes_[axis])) {
-      offset += i % factor.size * factor.stride;
-      i /= factor.size;
-    }
+  for (const Factor& factor : std::views::reverse(factors_)) {
+    if (factor.axis >= rank_of(shape_) - 2) continue;
+    offset += i % factor.size * factor.stride;
+    i /= factor.size;
   }
   return offset;
 }

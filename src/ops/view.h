@@ -49,10 +49,13 @@ class View {
 
  private:
   struct Factor {
+    Index axis;
     Index size;
     Index stride;
   };
-  using Axis = std::vector<Factor>;  // outermost first; none has a size of 1
+  // By axis, and outermost first; none has a size of 1. They are one list, since a decoder's attention makes
+  // its views again for each token, and pays for every allocation.
+  using Factors = std::vector<Factor>;
   struct Copy {
     StridedCopy copy;
     ScratchLayout::Part<std::byte> target;
@@ -61,7 +64,11 @@ class View {
   void make_strided(const Shape& shape, const Shape& strides);
   void make_dense(const Shape& shape) { make_strided(shape, dense_strides(shape)); }
   void copy_to_scratch(ScratchLayout& layout);
-  Axis merged_factors() const;
+  std::span<const Factor> factors_of(Index axis) const;
+  /// As the innermost of its axis.
+  void add_factor(const Factor& factor);
+  Factors merged_factors() const;
+  void transpose(const Shape& order);
   bool try_reshape(const Shape& result);
   void slice(const ViewStep& step, const Shape& result, ScratchLayout& layout);
 
@@ -69,7 +76,7 @@ class View {
   bool may_be_cache_;
   DType dtype_;
   Shape shape_;
-  std::vector<Axis> axes_;
+  Factors factors_;
   Index start_ = 0;
   std::vector<Copy> copies_;
 };

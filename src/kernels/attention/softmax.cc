@@ -1,5 +1,7 @@
 #include "kernels/attention/softmax.h"
 
+#include <algorithm>
+
 #include "kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -104,20 +106,63 @@ Index end_above(const float* values, float bound, Index n) {
   return n;
 }
 
-[[gnu::flatten]] void score_keys(const float* query, const float* keys, Index stride, Index count, Index size,
-                                 float* scores) {
-  for (Index key = 0; key < count; ++key, keys += stride) {
-    Floats sums = splat(0);
-    for_each_vector(size, [&](Index i, auto lanes) HWY_ATTR {
-      sums = hn::MulAdd(load(query + i, lanes), load(keys + i, lanes), sums);
-    });
-    scores[key] = hn::GetLane(hn::SumOfLanes(kFloats, sums));
-  }
+// A long cache comes from memory, in runs that are too short for the CPU to fetch them in time.
+HWY_INLINE void fetch_later_row(const float* place, Index stride) {
+  constexpr Index kRowsAhead = 16;
+  const std::uintptr_t address =
+      reinterpret_cast<std::uintptr_t>(place) + kRowsAhead * stride * sizeof(float);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
 }
 
-// Four rows at a time, so that the results go through memory a quarter as often.
+// The sums of each pair of neighbouring lanes: those of `a`, and then those of `b`.
+HWY_INLINE Floats add_neighbours(Floats a, Floats b) {
+#if HWY_TARGET == HWY_SCALAR
+  return hn::Add(a, b);
+#else
+  return hn::Add(hn::ConcatEven(kFloats, b, a), hn::ConcatOdd(kFloats, b, a));
+#endif
+}
+
+// The partial sums of `kKeys` keys, each in its own run of lanes. Keys past `count` repeat the last.
+template <Index kKeys>
+HWY_INLINE Floats sum_keys(const float* query, const float* keys, Index stride, Index first, Index count,
+                           Index size) {
+  if constexpr (kKeys > 1) {
+    const Floats earlier = sum_keys<kKeys / 2>(query, keys, stride, first, count, size);
+    return add_neighbours(earlier, sum_keys<kKeys / 2>(query, keys, stride, first + kKeys / 2, count, size));
+  }
+  const float* const key = keys + (first < count ? first : count - 1) * stride;
+  Floats sums = splat(0);
+  for_each_vector(size, [&](Index i, auto lanes) HWY_ATTR {
+    fetch_later_row(key + i, stride);
+    sums = hn::MulAdd(load(query + i, lanes), load(key + i, lanes), sums);
+  });
+  return sums;
+}
+
+[[gnu::flatten]] void score_keys(const float* query, const float* keys, Index stride, Index count, Index size,
+                                 float* scores) {
+  for (Index key = 0; key < count; key += kLanes)
+    store(sum_keys<kLanes>(query, keys, stride, key, count, size), scores + key);
+}
+
+// The results stay in registers, four vectors at a time.
 [[gnu::flatten]] void add_values(const float* weights, const float* values, Index stride, Index count,
                                  Index size, float* results) {
+  for (; size >= 4 * kLanes; size -= 4 * kLanes, values += 4 * kLanes, results += 4 * kLanes) {
+    Floats sums[4];
+#pragma GCC unroll 4
+    for (Index v = 0; v < 4; ++v) sums[v] = load(results + v * kLanes);
+    for (Index row = 0; row < count; ++row) {
+#pragma GCC unroll 4
+      for (Index v = 0; v < 4; ++v) {
+        fetch_later_row(values + row * stride + v * kLanes, stride);
+        sums[v] = hn::MulAdd(splat(weights[row]), load(values + row * stride + v * kLanes), sums[v]);
+      }
+    }
+#pragma GCC unroll 4
+    for (Index v = 0; v < 4; ++v) store(sums[v], results + v * kLanes);
+  }
   const auto add_rows = [&](Index first, Index rows) HWY_ATTR {
     for_each_vector(size, [&](Index i, auto lanes) HWY_ATTR {
       Floats sums = load(results + i);
@@ -126,8 +171,8 @@ Index end_above(const float* values, float bound, Index n) {
       store(sums, results + i);
     });
   };
-  for (Index first = 0; first + 4 <= count; first += 4) add_rows(first, 4);
-  add_rows(count / 4 * 4, count % 4);
+  for (Index first = 0; size > 0 && first < count; first += 4)
+    add_rows(first, std::min<Index>(count - first, 4));
 }
 
 constexpr SoftmaxKernels kKernels = {find_greatest, exponentiate, normalize,  select,

@@ -35,7 +35,7 @@ struct SoftmaxKernels {
 
   // For a lone query, which would not repay packing K and V. Their `count` rows of `size` lie `stride` apart.
 
-  /// scores[i] = query . keys[i]
+  /// scores[i] = query . keys[i], up to the next whole vector
   void (*score_keys)(const float* query, const float* keys, Index stride, Index count, Index size,
                      float* scores);
   /// results += the sum of weights[i] * values[i]

@@ -95,7 +95,11 @@ void quantize_words(const float* x, Scaling scaling, std::int32_t lowest, std::i
 }
 
 void add_to_doubles(const std::int32_t* sums, double* totals, Index n, bool is_first) {
-  for (Index i = 0; i < n; ++i) totals[i] = (is_first ? 0 : totals[i]) + sums[i];
+  if (is_first) {
+    std::copy_n(sums, n, totals);
+  } else {
+    for (Index i = 0; i < n; ++i) totals[i] += sums[i];
+  }
 }
 
 void scale_long_sums(const double* sums, const RowTerms& row, const ColumnTerms& columns,

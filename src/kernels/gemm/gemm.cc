@@ -79,6 +79,15 @@ void add_to_totals(Finish finish, SumBlock sums, const std::int32_t* bias, std::
          sums);
 }
 
+// Whether the sums of int16 rows can take the epilogue of bytes. Zero points or a bias could overflow them.
+bool words_fit_int32(const Product& product, Index chunks, const RowBlock& left, Index rows) {
+  const PackedWeights& weights = *product.weights;
+  return weights.chunks_per_word_sum() >= std::min(chunks, weights.chunks_per_sum()) &&
+         !weights.has_zero_points() && product.epilogue.integer_bias == nullptr &&
+         std::all_of(left.terms, left.terms + rows,
+                     [](const RowTerms& row) { return row.scaling.zero_point == 0; });
+}
+
 }  // namespace
 
 struct Gemm::Workspace {
@@ -226,7 +235,7 @@ SumBlock Gemm::sum_integers(const Product& product, const Block& block, const Wo
   const Index chunks = count_chunks(product);
   const bool has_remainders = weights.has_remainders();
   for (Index sum = 0, first = 0; first < chunks; ++sum, first += weights.chunks_per_sum()) {
-    if (weights.left_type() == LeftType::words) {
+    if (weights.left_type() == LeftType::words && !words_fit_int32(product, chunks, block.left, block.rows)) {
       sum_words(product, block, sum, space);
     } else {
       if (has_remainders) start_with_remainders(weights, block, sum, space);

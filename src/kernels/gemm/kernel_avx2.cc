@@ -29,7 +29,12 @@ struct WordDot {
   static constexpr int kRows = 6;
   static constexpr int kVectors = 2;
   static Ints add(Ints sums, Ints left, Ints right) {
-    return add_in_order(sums, ints(_mm256_madd_epi16(raw(left), raw(right))));
+    // The tile takes every register. With intrinsics, GCC loads the weights again for each row.
+    Ints products;
+    asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+                 : "+x"(sums), "=x"(products)
+                 : "x"(left), "x"(right));
+    return sums;
   }
 };
 
