@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from models import IMAGE_SIDE, Model
+from models import IMAGE_SIDE, MODELS, Model
 from PIL import Image
 
 Array = npt.NDArray[Any]
@@ -48,6 +48,12 @@ def token_feed(model: Model, ids: npt.ArrayLike) -> Feed:
 def text_feed(model: Model, text: str, most_tokens: int = 256) -> Feed:
     *ids, separator = tokenizer().encode(text).ids
     return token_feed(model, [*ids[: most_tokens - 1], separator])
+
+
+def sentence_feeds(data: Path, count: int, column: str = "sentence1") -> list[Feed]:
+    """For MiniLM: sentences of STS-B, spread evenly over its kinds of text."""
+    table = read_table(data / "stsb" / "dev.tsv")
+    return [text_feed(MODELS["minilm"], table[i * len(table) // count][column]) for i in range(count)]
 
 
 def list_photos(data: Path) -> list[tuple[Path, int]]:

@@ -25,10 +25,10 @@ import numpy as np
 import onnx
 import samples
 from onnx import helper, numpy_helper
-from report import cpu_name, note, print_table
-from samples import Array, Feed
+from samples import Feed
 
 import bitwright as bw
+from report import cpu_name, note, print_table
 
 CANDIDATES = {
     "f32": "",
@@ -65,7 +65,9 @@ def residual_model(path: Path, gains: Sequence[float], widths: Sequence[int], se
             helper.make_node("Mul", [nodes[-1].output[0], f"g{i}"], [f"b{i}"]),
             helper.make_node("Add", [x, f"b{i}"], [x := f"x{i}"]),
         ]
-    ends = [[helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", size])] for name in ("x", x)]
+    ends = [
+        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", size])] for name in ("x", x)
+    ]
     weights = [numpy_helper.from_array(array.astype(np.float32), name) for name, array in constants.items()]
     graph = helper.make_graph(nodes, "residual", ends[0], ends[1], weights)
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10), path)
@@ -90,7 +92,14 @@ def fresh_score(metric: str, source: Path, written: Path, feeds: Sequence[Feed],
             p, q = (z - z.max(-1, keepdims=True) for z in (x, y))
             p, q = (z - np.log(np.exp(z).sum(-1, keepdims=True)) for z in (p, q))
             nats = float(np.sum(np.exp(p) * (p - q)))
-        sums += [np.vdot(x, x), np.vdot(x, y), np.vdot(y, y), np.sum((x - y) ** 2), nats, x.size / x.shape[-1]]
+        sums += [
+            np.vdot(x, x),
+            np.vdot(x, y),
+            np.vdot(y, y),
+            np.sum((x - y) ** 2),
+            nats,
+            x.size / x.shape[-1],
+        ]
     xx, xy, yy, ee, nats, count = sums
     if metric == "sqnr":
         return float(10 * np.log10(xx / ee)) if ee > 0 else np.inf
@@ -107,7 +116,9 @@ def branches(args: argparse.Namespace, folder: Path) -> None:
         source, out, calib=rows(256, 256, 1), budget={"sqnr": 35}, minimize="size", threads=args.threads
     )
     fresh = fresh_score("sqnr", source, out, [rows(4096, 256, 2)], args.threads)
-    print(f"Ten branches at 35 dB: {report.output_bytes / report.source_bytes:.3f} of the size, {fresh:.2f} dB")
+    print(
+        f"Ten branches at 35 dB: {report.output_bytes / report.source_bytes:.3f} of the size, {fresh:.2f} dB"
+    )
 
 
 def every_plan(source: Path, folder: Path, fresh: Feed) -> Iterator[tuple[int, float]]:
@@ -116,7 +127,9 @@ def every_plan(source: Path, folder: Path, fresh: Feed) -> Iterator[tuple[int, f
     expected = bw.Session(source, threads=1).run(None, fresh)
     plan, out = folder / "plan.toml", folder / "each.onnx"
     for choice in itertools.product(CANDIDATES, repeat=len(names)):
-        groups = {label: [n for n, c in zip(names, choice, strict=True) if c == label] for label in CANDIDATES}
+        groups = {
+            label: [n for n, c in zip(names, choice, strict=True) if c == label] for label in CANDIDATES
+        }
         plan.write_text(
             "".join(
                 f'[[rule]]\npattern = "linear"\nname = {json.dumps(group)}\n{CANDIDATES[label]}'
@@ -157,7 +170,7 @@ def brute_force(args: argparse.Namespace, folder: Path) -> None:
 def task_feeds(name: str, data: Path) -> tuple[list[Feed], list[Feed]]:
     """For the search, and fresh ones."""
     if name == "minilm":
-        return samples.sentence_feeds(data, 128), samples.sentence_feeds(data, 256, "dev")
+        return samples.sentence_feeds(data, 128), samples.sentence_feeds(data, 251, "sentence2")
     if name != "gpt2":
         photos = [samples.photo_feed(models.MODELS[name], path) for path, _ in samples.list_photos(data)[::5]]
         return [photo for i, photo in enumerate(photos) if i % 3][:64], photos[::3]
@@ -218,7 +231,9 @@ def minilm(args: argparse.Namespace, folder: Path) -> None:
     feed = next(feed for feed in calib if feed["input_ids"].shape[1] == length)
     measured = median_seconds(bw.Session(out, threads=args.threads), feed)
     print(f"MiniLM, 128 sentences, cosine=0.999: {seconds:.1f} s, and {cpu_seconds:.1f} s of CPU time")
-    print(f"  predicted {report.search.cost * 1e3:.3f} ms, measured {measured * 1e3:.3f} ms, at {length} tokens")
+    print(
+        f"  predicted {report.search.cost * 1e3:.3f} ms, measured {measured * 1e3:.3f} ms, at {length} tokens"
+    )
     print(f"  on fresh sentences: {fresh_score('cosine', source, out, fresh, args.threads):.5f}")
     if not args.nncf:
         return
@@ -228,7 +243,10 @@ def minilm(args: argparse.Namespace, folder: Path) -> None:
     done = subprocess.run(peer, stdout=subprocess.PIPE, text=True, check=False)
     if done.returncode > 0:
         raise SystemExit("NNCF failed")
-    print("  NNCF:", done.stdout.splitlines()[-1] if done.returncode == 0 else f"stopped at {limit} s of CPU time")
+    print(
+        "  NNCF:",
+        done.stdout.splitlines()[-1] if done.returncode == 0 else f"stopped at {limit} s of CPU time",
+    )
 
 
 def twenty(args: argparse.Namespace, folder: Path) -> None:
@@ -244,10 +262,14 @@ def twenty(args: argparse.Namespace, folder: Path) -> None:
     for metric, budget in [("sqnr", 28.0), ("kl", 0.002)]:
         scores = []
         for seed in range(20):
-            bw.quantize(source, out, calib=uneven(128, seed), budget={metric: budget}, minimize="size", threads=1)
+            bw.quantize(
+                source, out, calib=uneven(128, seed), budget={metric: budget}, minimize="size", threads=1
+            )
             scores.append(fresh_score(metric, source, out, fresh, 1))
         count = sum(holds(metric, score, budget) for score in scores)
-        print(f"{metric}={budget}: held in {count} of 20 searches; from {min(scores):.4g} to {max(scores):.4g}")
+        print(
+            f"{metric}={budget}: held in {count} of 20 searches; from {min(scores):.4g} to {max(scores):.4g}"
+        )
 
 
 def memory(args: argparse.Namespace, folder: Path) -> None:
@@ -260,7 +282,16 @@ def memory(args: argparse.Namespace, folder: Path) -> None:
     for count in (100, 1000):
         np.save(folder / "x.npy", rows(count * 128, 256, 0)["x"].reshape(count, 128, 256))
         command = ["/usr/bin/time", "-f", "%M", executable, "quantize", source, "-o", folder / "out.onnx"]
-        command += ["--calib", folder / "x.npy", "--budget", "sqnr=35", "--minimize", "size", "--threads", "1"]
+        command += [
+            "--calib",
+            folder / "x.npy",
+            "--budget",
+            "sqnr=35",
+            "--minimize",
+            "size",
+            "--threads",
+            "1",
+        ]
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
         peak = int(done.stderr.split()[-1]) / 1024
         print(f"{count} samples ({count / 8:.0f} MiB): at most {peak:.0f} MiB resident")
@@ -280,7 +311,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--data", type=Path, metavar="DIR", help="needed for minilm and pretrained")
-    parser.add_argument("--only", nargs="+", choices=PRETRAINED, default=list(PRETRAINED), help="for pretrained")
+    parser.add_argument(
+        "--only", nargs="+", choices=PRETRAINED, default=list(PRETRAINED), help="for pretrained"
+    )
     parser.add_argument("--nncf", action="store_true", help="give NNCF MiniLM's job, for ten times our time")
     parser.add_argument("--threads", type=int, default=2)
     models.add_folder_option(parser)

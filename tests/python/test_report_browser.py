@@ -1,4 +1,4 @@
-"""The HTML report as a reader meets it, in headless Chromium. Opening a page requires that it fetches nothing."""
+"""The HTML report as a reader meets it, in headless Chromium."""
 
 import numpy as np
 import pytest
