@@ -13,7 +13,8 @@
 
 namespace bitwright::cli {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(BenchRecord::Conditions, model, plan, inputs, input_values, cpu, instruction_set, threads, memory_limit)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(BenchRecord::Conditions, model, plan, inputs, input_values, cpu,
+                                   instruction_set, threads, memory_limit)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(BenchRecord::Step, name, op, ms)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(BenchRecord, conditions, bitwright, ms, steps, peak_gops)
 
@@ -31,7 +32,8 @@ class ContentDigest {
   void add_file(const std::string& path) {
     std::ifstream file(path, std::ios::binary);
     std::string chunk(std::size_t{1} << 20, '\0');
-    while (file.read(chunk.data(), std::ssize(chunk)).gcount() > 0) add(std::string_view(chunk).substr(0, file.gcount()));
+    while (file.read(chunk.data(), std::ssize(chunk)).gcount() > 0)
+      add(std::string_view(chunk).substr(0, file.gcount()));
   }
   std::string hex() const { return fmt::format("{:016x}", state_); }
 
@@ -77,7 +79,8 @@ std::vector<BenchRecord::Step> uniquely_named(const std::vector<StepTime>& steps
 nlohmann::json read_record_json(const std::string& path) {
   std::ifstream file(path);
   std::error_code ignored;
-  if (!file || !std::filesystem::is_regular_file(path, ignored)) throw Error(fmt::format("{}: cannot read this file", path));
+  if (!file || !std::filesystem::is_regular_file(path, ignored))
+    throw Error(fmt::format("{}: cannot read this file", path));
   const nlohmann::json json = nlohmann::json::parse(file, nullptr, /*allow_exceptions=*/false);
   if (!json.is_object() || !json.contains(kRecordVersionKey))
     throw Error(fmt::format("{}: this is not a benchmark that `bench --save` wrote", path));
@@ -86,7 +89,8 @@ nlohmann::json read_record_json(const std::string& path) {
 
 }  // namespace
 
-BenchRecord::Conditions bench_conditions(const Arguments& arguments, const Session& session, const TensorMap& inputs) {
+BenchRecord::Conditions bench_conditions(const Arguments& arguments, const Session& session,
+                                         const TensorMap& inputs) {
   ContentDigest model;
   model.add_file(arguments.model);
   model.add_file(arguments.model + ".data");
@@ -99,11 +103,18 @@ BenchRecord::Conditions bench_conditions(const Arguments& arguments, const Sessi
     types += fmt::format("{}{} {}", types.empty() ? "" : ", ", name, type_text(tensor));
     values.add({reinterpret_cast<const char*>(tensor.bytes()), tensor.byte_size()});
   }
-  return {model.hex(), plan_is_file ? "file " + plan.hex() : arguments.plan, types, values.hex(), cpu_description(),
-          instruction_set(), session.threads(), 0};
+  return {model.hex(),
+          plan_is_file ? "file " + plan.hex() : arguments.plan,
+          types,
+          values.hex(),
+          cpu_description(),
+          instruction_set(),
+          session.threads(),
+          arguments.memory_limit};
 }
 
-BenchRecord record_benchmark(BenchRecord::Conditions conditions, const Session& session, const TensorMap& inputs, double seconds) {
+BenchRecord record_benchmark(BenchRecord::Conditions conditions, const Session& session,
+                             const TensorMap& inputs, double seconds) {
   const int runs = static_cast<int>(std::clamp(kSecondsPerRound / seconds, 1.0, 200.0));
   const auto peak = [&] { return measure_limits({}, session.threads()).peaks.at("f32") / 1e9; };
   BenchRecord record{.conditions = std::move(conditions), .bitwright = version(), .peak_gops = {peak()}};
@@ -123,7 +134,8 @@ BenchRecord record_benchmark(BenchRecord::Conditions conditions, const Session& 
 
 void check_record_path(const std::string& path) {
   const std::filesystem::path folder = std::filesystem::absolute(path).parent_path();
-  if (access(folder.c_str(), W_OK) != 0) throw Error(fmt::format("{}: cannot write in the folder {}", path, folder.string()));
+  if (access(folder.c_str(), W_OK) != 0)
+    throw Error(fmt::format("{}: cannot write in the folder {}", path, folder.string()));
   std::error_code absent;
   if (!std::filesystem::exists(path, absent) || std::filesystem::file_size(path, absent) == 0) return;
   try {
@@ -160,8 +172,10 @@ BenchRecord load_record(const std::string& path) {
   const auto is_usable = [](const std::vector<double>& values) {
     return !values.empty() && std::ranges::min(values) >= 0;
   };
-  if (!is_usable(record.ms) || !is_usable(record.peak_gops) || !std::ranges::all_of(record.steps, is_usable, &BenchRecord::Step::ms))
-    throw Error(fmt::format("{}: the saved benchmark is damaged: a list of times is empty or negative", path));
+  if (!is_usable(record.ms) || !is_usable(record.peak_gops) ||
+      !std::ranges::all_of(record.steps, is_usable, &BenchRecord::Step::ms))
+    throw Error(
+        fmt::format("{}: the saved benchmark is damaged: a list of times is empty or negative", path));
   return record;
 }
 

@@ -91,8 +91,10 @@ std::vector<PeakLoop> peak_loops() {
        BITWRIGHT_PEAK_LOOP("vpdpwssd %%zmm12, %%zmm13, %%zmm\\n")},
       {Isa::avx512_vnni, &Peaks::int8, kChains * 64,
        BITWRIGHT_PEAK_LOOP("vpdpbusd %%zmm12, %%zmm13, %%zmm\\n")},
-      {Isa::avx512_bf16, &Peaks::bf16, kChains * 32,
-       BITWRIGHT_PEAK_LOOP("vdpbf16ps %%zmm12, %%zmm13, %%zmm\\n")},
+      // Twelve sums do not quite cover this instruction's latency, so registers 20 to 29 hold ten more.
+      {Isa::avx512_bf16, &Peaks::bf16, (kChains + 10) * 32,
+       BITWRIGHT_PEAK_LOOP("vdpbf16ps %%zmm12, %%zmm13, %%zmm\\n\n"
+                           ".if \\n < 10\nvdpbf16ps %%zmm12, %%zmm13, %%zmm2\\n\n.endif")},
 #elif defined(__aarch64__)
       // The later instructions are given by their codes, which any assembler takes: sdot and usmmla.
       {Isa::neon, &Peaks::f32, kChains * 4, BITWRIGHT_PEAK_LOOP("fmla v\\n\\().4s, v0.4s, v1.4s")},

@@ -12,6 +12,7 @@
 #include "ops/operands.h"
 #include "ops/registry.h"
 #include "ops/strided.h"
+#include "ops/work.h"
 
 namespace bitwright {
 namespace {
@@ -124,7 +125,9 @@ class Planner {
             [steps = std::move(steps_)](const Call& call) {
               for (const Evaluate& step : steps) step(call);
             },
-            scratch_.bytes()};
+            scratch_.bytes(),
+            std::nullopt,
+            work_of_products(Lane::f32, {gemm_products_})};
   }
 
  private:
@@ -204,6 +207,7 @@ class Planner {
   /// The right matrices are [depth][column] if `by_depth`, and otherwise [column][depth].
   void add_gemm(GemmSize size, Place left, Place right, bool by_depth, Place y) {
     const Gemm gemm(float_kernel(), size, threads_);
+    gemm_products_ += size.products * size.rows * size.columns * size.depth;
     steps_.emplace_back([=, work = temporary(gemm.scratch_bytes())](const Call& call) {
       const auto product = [&](Index i) {
         const float* const b =
@@ -222,6 +226,7 @@ class Planner {
   Sizes sizes_;
   Labels result_;
   int threads_;
+  Index gemm_products_ = 0;
   ScratchLayout scratch_;
   std::vector<Evaluate> steps_;
 };

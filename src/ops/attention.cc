@@ -114,7 +114,7 @@ class AttentionOp final : public Op {
   Prepared prepare_with(const Kernel& attention, AttentionViews views, ScratchLayout& layout) const {
     const AttentionOutput output(spec_, joined({views.batch, {views.size.queries, views.size.value_size}}));
     const auto scratch = layout.add<std::byte>(static_cast<Index>(attention.scratch_bytes()));
-    const Work work = work_of_attention(Work::Unit::f32, views.size, spec_.first_hidden.has_value());
+    const Work work = work_of_attention(kernel_.lane, views.size, spec_.first_hidden.has_value());
     auto run = [=, this, views = std::move(views)](const Call& call) {
       const Sources sources = read(views, call);
       attention.run([&](Index i) { return head(views, output, sources, i); }, options(call), call.pool,

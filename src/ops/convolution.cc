@@ -5,6 +5,7 @@
 #include "ops/operands.h"
 #include "ops/registry.h"
 #include "ops/strided.h"
+#include "ops/work.h"
 
 namespace bitwright {
 namespace {
@@ -38,9 +39,11 @@ class Convolution final : public Op {
     LayerSpec spec = spec_;
     spec.weights.values = Tensor(in.dtype(1), in.shape(1), nullptr);
     const Index rank = in.rank(0);
-    const Shape output = LayerGeometry(spec, permuted(in.shape(0), to_channels_last(rank))).output;
-    return {{{spec.output_dtype, permuted(output, to_channels_first(rank))}},
-            [this](const Call& call) { run(call); }};
+    const LayerGeometry geometry(spec, permuted(in.shape(0), to_channels_last(rank)));
+    const Lane lane = spec.output_dtype == DType::f32 ? Lane::f32 : Lane::u8i8x4;
+    return {.outputs = {{spec.output_dtype, permuted(geometry.output, to_channels_first(rank))}},
+            .run = [this](const Call& call) { run(call); },
+            .work = work_of_products(lane, {geometry.images, geometry.window.output_pixels(), in.count(1)})};
   }
 
  private:

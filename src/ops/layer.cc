@@ -143,7 +143,7 @@ class Layer final : public Op {
     return {.outputs = {{spec_.output_dtype, output}},
             .run = [this, step](const Call& call) { run(step, call); },
             .scratch_bytes = layout.bytes(),
-            .work = work_of_layer(spec_, geometry)};
+            .work = work_of_layer(spec_, geometry, step.plan)};
   }
 
  private:

@@ -36,6 +36,10 @@ struct ProductShape {
   Index a_matrix(Index i) const { return strided_offset(i, batch, a_strides); }
   Index b_matrix(Index i) const { return strided_offset(i, batch, b_strides); }
 
+  Work work(Lane lane) const {
+    return work_of_products(lane, {size.products, size.rows, size.columns, size.depth});
+  }
+
   GemmSize size{};
   Shape batch;
   Shape a_strides;
@@ -61,9 +65,7 @@ Prepared float_matmul(const ProductShape& shape, int threads) {
     };
     gemm.run(product, call.pool, call.scratch);
   };
-  const double products = static_cast<double>(element_count(shape.output)) * static_cast<double>(size.depth);
-  const Work work = work_of_products(Work::Unit::f32, products);
-  return {{{DType::f32, shape.output}}, run, gemm.scratch_bytes(), std::nullopt, work};
+  return {{{DType::f32, shape.output}}, run, gemm.scratch_bytes(), std::nullopt, shape.work(Lane::f32)};
 }
 
 template <class T>
@@ -165,9 +167,10 @@ Prepared matmul_integer(Inputs& in) {
   const ProductShape shape(in.shape(0), in.shape(1));
   CodeOperand::check(in, 0, shape.size.rows);
   CodeOperand::check(in, 1, shape.size.columns);
-  return {{{DType::i32, shape.output}}, [shape](const Call& call) {
-            call.pool.run(shape.size.products, [&](Index i, int) { multiply_codes(shape, i, call); });
-          }};
+  const auto run = [shape](const Call& call) {
+    call.pool.run(shape.size.products, [&](Index i, int) { multiply_codes(shape, i, call); });
+  };
+  return {.outputs = {{DType::i32, shape.output}}, .run = run, .work = shape.work(Lane::u8i8x4)};
 }
 
 class GemmOp final : public Op {
@@ -202,7 +205,7 @@ class GemmOp final : public Op {
       gemm.run([&](Index) { return product; }, call.pool, gemm_scratch.in(call));
       scale_and_add(call, size, c_strides);
     };
-    return {{{DType::f32, shape.output}}, run, layout.bytes()};
+    return {{{DType::f32, shape.output}}, run, layout.bytes(), std::nullopt, shape.work(Lane::f32)};
   }
 
  private:

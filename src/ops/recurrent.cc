@@ -6,6 +6,7 @@
 #include "kernels/gemm/gemm.h"
 #include "ops/operands.h"
 #include "ops/registry.h"
+#include "ops/work.h"
 
 namespace bitwright {
 namespace {
@@ -315,6 +316,7 @@ class Recurrent final : public Op {
                                : Shape{extents.steps, directions, extents.batch, extents.hidden};
     Prepared prepared{{{DType::f32, sequence}}};
     prepared.outputs.resize(settings_.cell == Cell::lstm ? 3 : 2, {DType::f32, state_shape(extents)});
+    prepared.work = work_of_products(Lane::f32, {extents.steps, extents.batch, in.count(1) + in.count(2)});
     std::vector<Sweep> sweeps;
     try {
       for (Index direction = 0; direction < directions; ++direction) {

@@ -7,39 +7,40 @@
 namespace bitwright {
 namespace {
 
-Work::Unit unit_of(LeftType left) {
-  if (left == LeftType::codes) return Work::Unit::int8;
-  if (left == LeftType::words) return Work::Unit::int16;
-  return left == LeftType::bf16 ? Work::Unit::bf16 : Work::Unit::f32;
+Work work_on_lanes(Lane lane, double products) {
+  using Unit = Work::Unit;
+  constexpr std::array kUnits = {Unit::f32, Unit::bf16, Unit::int16, Unit::int8};  // by Lane
+  Work work;
+  work.operations[static_cast<std::size_t>(kUnits[static_cast<std::size_t>(lane)])] = 2 * products;
+  return work;
 }
-
-double stored_bytes(const Constant& constant) { return static_cast<double>(byte_size(constant.dtype(), constant.size())); }
 
 }  // namespace
 
-Work work_of_products(Work::Unit unit, double products) {
-  Work work;
-  work.operations[static_cast<std::size_t>(unit)] = 2 * products;
+Work work_of_products(Lane lane, std::initializer_list<Index> sizes) {
+  double products = 1;
+  for (const Index size : sizes) products *= static_cast<double>(size);
+  return work_on_lanes(lane, products);
+}
+
+Work work_of_layer(const LayerSpec& spec, const LayerGeometry& geometry, const ConvolutionPlan& plan) {
+  if (plan.work) {
+    Work work = work_on_lanes(plan.work->lane, plan.work->products);
+    work.weight_bytes = static_cast<double>(plan.work->weight_bytes);
+    return work;
+  }
+  // Every weight is used once at each place.
+  const Constant& weights = spec.weights.values;
+  Work work = work_of_products(is_coded(spec.left_type()) ? Lane::u8i8x4 : Lane::f32,
+                               {geometry.images, geometry.window.output_pixels(), weights.size()});
+  work.weight_bytes = static_cast<double>(byte_size(weights.dtype(), weights.size()));
   return work;
 }
 
-Work work_of_layer(const LayerSpec& spec, const LayerGeometry& geometry) {
-  // Every weight is used once at each place. A transposed convolution's window runs the other way, so its places
-  // are the window's outputs too.
-  const LayerWeights& weights = spec.weights;
-  const auto places = static_cast<double>(geometry.images * geometry.window.output_pixels());
-  Work work = work_of_products(unit_of(spec.left_type()), places * static_cast<double>(weights.values.size()));
-  const bool is_narrowed = spec.left_type() == LeftType::bf16 && weights.values.dtype() == DType::f32;
-  work.weight_bytes = stored_bytes(weights.values) / (is_narrowed ? 2 : 1);
-  if (weights.scales) work.weight_bytes += stored_bytes(*weights.scales);
-  if (spec.bias) work.weight_bytes += stored_bytes(*spec.bias);
-  return work;
-}
-
-Work work_of_attention(Work::Unit unit, const AttentionSize& size, bool is_causal) {
+Work work_of_attention(Lane lane, const AttentionSize& size, bool is_causal) {
   const Index square = std::min(size.queries, size.keys);
   const Index scores = size.queries * size.keys - (is_causal ? square * (square - 1) / 2 : 0);
-  return work_of_products(unit, static_cast<double>(size.heads * (size.key_size + size.value_size)) * static_cast<double>(scores));
+  return work_of_products(lane, {size.heads, size.key_size + size.value_size, scores});
 }
 
 }  // namespace bitwright

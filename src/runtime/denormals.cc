@@ -12,7 +12,7 @@ Denormals denormals_in(std::string_view op) {
       "Mul", "RNN", "ReduceProd", "ReduceSumSquare", "Rotate", "STFT",
       // Normalization
       "BatchNormalization", "GroupNormalization", "InstanceNormalization", "LRN", "LayerNormalization",
-      "LogSoftmax", "Normalize", "RMSNormalization", "Softmax",
+      "LogSoftmax", "Normalize", "NormalizedCodes", "RMSNormalization", "Softmax",
       // Activations
       "Celu", "Elu", "Erf", "Exp", "GeGLU", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mish", "PRelu",
       "Selu", "Sigmoid", "Softplus", "Softsign", "SwiGLU", "Swish", "Tanh",

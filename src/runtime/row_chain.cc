@@ -182,7 +182,9 @@ void Execution::RowChain::run_band(Index index, int thread, std::byte* scratch, 
   }
   for (std::size_t i = 0; i < band.steps.size(); ++i) {
     const auto start = is_timed ? std::chrono::steady_clock::now() : std::chrono::steady_clock::time_point();
-    with_context(execution_->program_.steps[first_ + i].description, [&] {
+    const Program::Step& step = execution_->program_.steps[first_ + i];
+    const FloatScope floats(step.denormals);
+    with_context(step.description, [&] {
       band.steps[i].run({operands.inputs[i], operands.outputs[i], *one_thread_, scratch + values_bytes_});
     });
     if (is_timed) seconds_[thread * band.steps.size() + i] += seconds_since(start);

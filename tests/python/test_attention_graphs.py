@@ -210,7 +210,7 @@ def test_the_standard_operator_builds_no_causal_or_float_mask_and_repeats_no_hea
         feed |= {"past_k": normal(1, 2, past, 8, seed=4), "past_v": normal(1, 2, past, 8, seed=5)}
     outputs = ["y", "all_k", "all_v"] if past else ["y"]
     model = make_model([make_node("Attention", list(feed), outputs, is_causal=1)], feed, outputs, opset=23)
-    assert steps(model, feed) == ["Concat", "Concat"] * bool(past) + ["Attention"]
+    assert steps(model, feed) == ["Append", "Append"] * bool(past) + ["Attention"]
     k, v = (np.concatenate([feed[f"past_{n}"], feed[n]], 2) if past else feed[n] for n in "kv")
     expected = bitwright.attention(feed["q"], k, v, feed["mask"], causal=True)
     np.testing.assert_array_equal(run_ours(model, feed)[0], expected)

@@ -65,6 +65,40 @@ def test_other_operators_keep_them(op, formula):
     np.testing.assert_allclose(result, formula(*operands), rtol=1e-6)
 
 
+@pytest.mark.parametrize("plan", ["float", "int8", "bf16"])
+@pytest.mark.parametrize("options", [{}, {"memory_limit": "100G"}], ids=["loaded", "streamed"])
+def test_bands_of_rows_flush_as_single_steps_do(tmp_path, plan, options):
+    nodes = [
+        helper.make_node("Mul", ["x", "large"], ["raised"]),
+        helper.make_node("Add", ["x", "x"], ["doubled"]),
+        helper.make_node("RMSNormalization", ["doubled", "large"], ["normalized"]),
+        helper.make_node("MatMul", ["normalized", "w"], ["y"]),
+    ]
+    weights = {"large": np.full(64, 1e20, np.float32), "w": normal(64, 512)}
+    model = make_model(
+        nodes, {"x": (np.float32, ["rows", 64])}, ["raised", "doubled", "y"], weights, opset=23
+    )
+    session = bw.Session(save(model, tmp_path / "model.onnx"), plan=plan, threads=2, **options)
+    for rows in (3, 2100):
+        raised, doubled, y = session.run(None, {"x": np.full((rows, 64), TINY)})
+        assert (raised.any(), y.any()) == (False, False)
+        assert (doubled == 2 * TINY).all()
+
+
+@pytest.mark.parametrize("plan", ["float", "bf16", "int8", "int16", "int4", "fp8", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("tiny_operand", [0, 1])
+def test_tiny_operands_fade_to_zero(tmp_path, plan, tiny_operand):
+    """A flushed scale must not give infinity or NaN. Values from 1e-31 up keep their accuracy."""
+    sizes = np.logspace(-45, -28, 64)
+    operands = [normal(64, 128), normal(64, 128, seed=1)]
+    operands[tiny_operand] = np.float32(operands[tiny_operand] * sizes[:, None])
+    x, w = operands
+    y = run_ours(save(layer_model(w.T.copy()), tmp_path / "model.onnx"), {"x": x}, plan=plan)[0]
+    exact = np.float64(x) @ np.float64(w).T
+    errors = np.linalg.norm(y - exact, axis=1 - tiny_operand) / np.linalg.norm(exact, axis=1 - tiny_operand)
+    assert (errors <= np.where(sizes < 1e-31, 1.1, 0.25)).all()
+
+
 def everything(folder, x, tiny, model):
     """The results of each kind of entry point."""
     results = []

@@ -133,7 +133,7 @@ def test_ctrl_c(tmp_path):
     threading.Thread(target=interrupt_once_started).start()
     try:
         with pytest.raises(KeyboardInterrupt):
-            bitwright.quantize(MODEL, tmp_path / "out.onnx", calib=many)
+            bitwright.quantize(MODEL, tmp_path / "out.onnx", eval=many)
     finally:
         ended.set()
         signal.signal(signal.SIGINT, previous)

@@ -54,7 +54,13 @@ class GemmFilters final : public Filters {
       };
       gemm.run(product, pool, scratch);
     };
-    return {run, gemm.scratch_bytes()};
+    return {run, gemm.scratch_bytes(), work_at(images * window.output_pixels())};
+  }
+
+  KernelWork work_at(Index pixels) const {
+    const double products =
+        static_cast<double>(pixels) * static_cast<double>(shape_.columns() * shape_.depth());
+    return {groups_[0].kernel().lane, products, shape_.groups * groups_[0].bytes()};
   }
 
   // Each input pixel's share of every tap comes from one product. Each output pixel then adds the shares that
@@ -81,7 +87,8 @@ class GemmFilters final : public Filters {
         finish_kernel()(epilogue, {sums, shape_.outputs, task * run_pixels, pixels, 0, shape_.outputs});
       });
     };
-    return {run, shares_bytes + std::max<std::size_t>(shares.scratch_bytes, threads * sums_bytes)};
+    return {run, shares_bytes + std::max<std::size_t>(shares.scratch_bytes, threads * sums_bytes),
+            shares.work};
   }
 
   void add_shares(const Window& window, Index pixel, const float* shares, float* sums) const {

@@ -27,12 +27,20 @@ struct FilterShape {
   Index depth() const { return inputs / groups * (transposed ? 1 : taps); }
 };
 
+/// What a GEMM kernel does in one run of a layer, for a profile.
+struct KernelWork {
+  Lane lane;
+  double products;  ///< multiply-adds
+  Index weight_bytes;
+};
+
 /// One size of input, ready to run.
 struct ConvolutionPlan {
   /// `input` has no window, and its stride is the number of channels. Its `rows_per_scaling` counts output
   /// pixels.
   std::function<void(const LeftOperand& input, const Epilogue&, ThreadPool&, std::byte* scratch)> run;
   std::size_t scratch_bytes = 0;
+  std::optional<KernelWork> work = {};  ///< absent if no GEMM kernel is used
 };
 
 class Filters {

@@ -94,7 +94,12 @@ class WinogradFilters final : public Filters {
       pool.run(tiling.blocks * std::ssize(blocks_),
                [&](Index task, int thread) { run_task(task, tiling, input, epilogue, space(thread)); });
     };
-    return {run, static_cast<std::size_t>(threads * thread_bytes)};
+    const Index depth = steps_ * values_per_step(kernel_.lane);
+    const Index outputs = blocks_.back().first() + blocks_.back().columns();
+    const double products =
+        static_cast<double>(tiling.tiles) * static_cast<double>(points_ * depth * outputs);
+    return {run, static_cast<std::size_t>(threads * thread_bytes),
+            KernelWork{kernel_.lane, products, weight_bytes()}};
   }
 
  private:

@@ -87,6 +87,10 @@ class PackedWeights {
   const GemmKernel& kernel() const { return *kernel_; }
   Index columns() const { return columns_; }
   Index depth() const { return depth_; }
+  /// Of the panels.
+  Index bytes() const {
+    return nibbles_ ? nibbles_->bytes() : padded_columns_ / kernel_->panel_width * panel_bytes();
+  }
   LeftType left_type() const { return left_type_; }  ///< for an integer kernel
   bool has_zero_points() const { return !zero_points_.empty(); }
   /// Null, or what a float kernel's sums are to be multiplied by, for each column.

@@ -80,6 +80,7 @@ std::shared_ptr<LoadedStep::Binding> LoadedStep::bind(const std::shared_ptr<cons
   binding->user = user;
   binding->inputs.assign(inputs.begin(), inputs.end());
   for (const auto& [input, tensor] : constants_) binding->inputs[input] = &tensor;
+  const FloatScope as_when_prepared(Denormals::kept);  // a step that was evicted is bound again as it runs
   Inputs in(binding->inputs, context, binding->state);
   binding->prepared = op_->prepare(in);
   binding->values_used = in.values_used();
