@@ -95,7 +95,7 @@ FilterShape filter_shape(LayerKind kind, const Shape& weights, Index output_axis
     fail("weights of shape {} do not make a convolution of {} groups", to_string(weights), groups);
   }
   const Index taps = element_count(weights, 2, rank_of(weights));
-  if (kind == LayerKind::conv) return {weights[0], weights[1] * groups, taps, groups};
+  if (kind == LayerKind::conv) return {weights[0], weights[1] * groups, taps, groups, false, weights.back()};
   return {weights[1] * groups, weights[0], taps, groups, true};
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "kernels/conv/planes.h"
 #include "kernels/vector/vector.h"
 #include "ops/operands.h"
 
@@ -65,6 +66,27 @@ StridedLoop copy_loop(int bits, const Shape& shape, const Shape& from, const Sha
     for (const std::size_t side : {kSource, kTarget}) strides[side].push_back(axis.strides[side]);
   }
   return {sizes, strides};
+}
+
+// Whether the last two axes, as `copy_loop` orders them, go from a few planes to whole pixels.
+bool interleaves_planes(const StridedLoop& loop) {
+  const std::vector<StridedLoop::Axis>& axes = loop.axes();
+  if (axes.size() < 2) return false;
+  const StridedLoop::Axis& planes = axes[axes.size() - 2];
+  return planes.size <= kMostInterleavedPlanes && planes.strides[kTarget] == 1 &&
+         axes.back().strides[kSource] == 1 && axes.back().strides[kTarget] == planes.size;
+}
+
+void copy_planes(ThreadPool& pool, const StridedLoop& loop, const std::uint8_t* from, std::uint8_t* to) {
+  const StridedLoop::Axis& planes = loop.axes()[loop.axes().size() - 2];
+  const Index pixels = loop.axes().back().size;
+  pool.run_ranges(loop.count() / planes.size, kGrain, [&](Index begin, Index end) {
+    for (Index count = 0; begin < end; begin += count) {
+      count = std::min(end - begin, pixels - begin % pixels);
+      const StridedLoop::Offsets at = loop.offsets_at(begin / pixels * pixels * planes.size + begin % pixels);
+      interleave_planes(from + at[kSource], planes.strides[kSource], planes.size, count, to + at[kTarget]);
+    }
+  });
 }
 
 }  // namespace
@@ -189,6 +211,11 @@ bool StridedCopy::moves_nothing() const {
 void StridedCopy::run(ThreadPool& pool, const void* from, void* to) const {
   if (source_axis_ >= 0) {
     run_tiles(pool, static_cast<const float*>(from) + from_start_, static_cast<float*>(to) + to_start_);
+    return;
+  }
+  if (bits_ == 8 && interleaves_planes(loop_)) {
+    copy_planes(pool, loop_, static_cast<const std::uint8_t*>(from) + from_start_,
+                static_cast<std::uint8_t*>(to) + to_start_);
     return;
   }
   const auto copy_run = [&](const StridedLoop::Run& run) {

@@ -268,6 +268,13 @@ def test_nearest_resizing_moves_codes(steps):
     assert "QuantizeLinear" not in steps(check(nodes, {"x": normal(1, 3, 5, 7)}, weights, least_db=60))
 
 
+@pytest.mark.parametrize("planes", [2, 3, 4, 5])
+def test_planes_of_bytes_become_pixels(planes):
+    x = np.random.default_rng(planes).integers(0, 256, (3, planes, 101, 67), np.uint8)
+    model = make_model([node("Transpose", ["x"], ["y"], perm=[0, 2, 3, 1])], {"x": x}, ["y"])
+    np.testing.assert_array_equal(run_ours(model, {"x": x}, threads=2)[0], x.transpose(0, 2, 3, 1))
+
+
 @pytest.mark.parametrize("isa", ["portable", "avx2"])
 def test_lower_instruction_sets(isa):
     """The results again. Each instruction set has its own vectors, and makes its own choice of algorithm."""

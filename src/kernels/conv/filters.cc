@@ -5,7 +5,10 @@
 #include <cstring>
 
 #include "base/memory.h"
+#include "kernels/conv/byte_depthwise.h"
+#include "kernels/conv/byte_weights.h"
 #include "kernels/conv/depthwise.h"
+#include "kernels/conv/direct.h"
 #include "kernels/conv/winograd.h"
 
 namespace bitwright {
@@ -168,10 +171,17 @@ std::unique_ptr<Filters> linear_filters(PackedWeights weights, const FilterShape
 }
 
 std::unique_ptr<Filters> pack_filters(QuantizedWeights weights, const FilterShape& shape, LeftType left) {
-  // These two ways take one scale for each output.
-  if (left == LeftType::codes && weights.block >= weights.depth) {
+  // These ways take one scale for each output.
+  if (left == LeftType::codes && weights.block >= weights.depth && shape.line_taps > 0) {
     if (std::unique_ptr<Filters> filters = pack_winograd_filters(weights, shape)) return filters;
+    const ByteKernels* const bytes = byte_kernels();
+    const bool takes_bytes =
+        bytes != nullptr && !weights.codes.empty() && weights.depth <= kSafeDepth && centre_in_bytes(weights);
+    if (takes_bytes && suits_byte_depthwise(shape))
+      return pack_byte_depthwise_filters(weights, shape, *bytes);
     if (suits_depthwise(shape)) return pack_depthwise_filters(weights, shape);
+    if (takes_bytes && suits_direct(shape, *bytes))
+      return pack_direct_filters(std::move(weights), shape, *bytes);
   }
   const GemmKernel& kernel = PackedWeights::choose_kernel(weights, left);
   std::vector<PackedWeights> groups;

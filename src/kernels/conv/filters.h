@@ -16,6 +16,7 @@ struct FilterShape {
   Index taps = 1;
   Index groups = 1;
   bool transposed = false;
+  Index line_taps = 0;        ///< along the width; 0 for a linear layer or a transposed convolution
   bool is_dense_3x3 = false;  ///< two spatial axes, with strides and dilations of 1
   /// Of the result, where they are known beforehand; otherwise 0. They only help to choose the algorithm.
   Index height = 0;

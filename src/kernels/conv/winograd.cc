@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "base/memory.h"
+#include "kernels/conv/byte_tiles.h"
 #include "kernels/conv/centred.h"
 #include "kernels/conv/winograd_transforms.h"
 
@@ -305,16 +306,22 @@ const GemmKernel& word_kernel() {
   return **std::ranges::find(kernels, Lane::i16x2, &GemmKernel::lane);
 }
 
-// How many products of bytes take the time of one product of words.
-double byte_advantage() {
+const GemmKernel& fastest_integer_kernel() {
   const std::vector<const GemmKernel*> kernels = gemm_kernels();
-  const auto bytes = std::ranges::find(kernels, Lane::u8i8x4, &GemmKernel::lane);
-  if (bytes == kernels.end()) return 1;
-  if ((*bytes)->trims_pairs()) return 1.4;
-  return (*bytes)->isa == word_kernel().isa ? 2 : 4;  // VNNI has a dot product of words too
+  return **std::ranges::find_if(kernels, has_integer_sums, &GemmKernel::lane);
 }
 
-// The time of one image for each pair of channels, in products of the kernel that Winograd's form uses.
+// Products in a cycle, on a core that starts two multiplications in each. Without a dot product, the
+// additions take their share of the core.
+double products_per_cycle(const GemmKernel& kernel) {
+  const auto whole = static_cast<double>(2 * kernel.lanes * values_per_step(kernel.lane));
+  if (kernel.lane == Lane::f32) return whole;
+  if (kernel.trims_pairs()) return 0.5 * whole;
+  const bool has_word_dot = includes(kernel.isa, Isa::avx_vnni) || includes(kernel.isa, Isa::avx512_vnni);
+  return kernel.lane == Lane::u8i8x4 || has_word_dot ? whole : 0.65 * whole;
+}
+
+// The cycles that one image takes for each pair of channels.
 class Costs {
  public:
   explicit Costs(const FilterShape& shape)
@@ -324,29 +331,39 @@ class Costs {
         inputs_(static_cast<double>(shape.inputs) / static_cast<double>(shape.groups)),
         outputs_(static_cast<double>(shape.outputs) / static_cast<double>(shape.groups)) {}
 
-  double direct(double speed, double weight_bytes) const {
-    return 9 * (static_cast<double>(height_ * width_) * (1 / speed + kGathering / outputs_) +
-                weight_bytes * kStreaming);
+  double direct(const GemmKernel& kernel, bool gathers) const {
+    const double gathering = gathers ? kGathering / static_cast<double>(kernel.lanes) / outputs_ : 0;
+    const double computing =
+        static_cast<double>(height_ * width_) * (1 / products_per_cycle(kernel) + gathering);
+    return 9 * with_weights(computing, kernel.lane == Lane::f32 ? kLaneBytes : 1);
   }
 
-  double winograd(Index side, Index weight_bytes) const {
+  double winograd(const GemmKernel& kernel, Index side) const {
     const Index points = points_of(side);
+    const Index weight_bytes = kLaneBytes / values_per_step(kernel.lane);
     // An image of unknown size may be too small to pay for weights that are far beyond the cache.
     const Index all_bytes = points * weight_bytes * shape_.outputs * shape_.inputs / shape_.groups;
     if (shape_.height * shape_.width == 0 && all_bytes > 4 * static_cast<Index>(cache_sizes().l2))
       return 1e30;
     const auto tiles = static_cast<double>(ceil_div(height_, side) * ceil_div(width_, side));
-    return static_cast<double>(points) * (tiles * (1 + kReading / outputs_ + kWriting / inputs_) +
-                                          static_cast<double>(weight_bytes) * kStreaming);
+    const double transforms = (kReading / outputs_ + kWriting / inputs_) / static_cast<double>(kernel.lanes);
+    return static_cast<double>(points) *
+           with_weights(tiles * (1 / products_per_cycle(kernel) + transforms), weight_bytes);
   }
 
  private:
   static constexpr Index kLikelySide = 28;
-  // What these cost for each value, or each byte of weights that comes from memory.
-  static constexpr double kGathering = 8;
-  static constexpr double kReading = 8;
-  static constexpr double kWriting = 12;
-  static constexpr double kStreaming = 3;
+  // Cycles for each vector of values.
+  static constexpr double kGathering = 4;
+  static constexpr double kReading = 4;
+  static constexpr double kWriting = 6;
+
+  // Weights come from memory while the products run, and the longer of the two hides most of the other.
+  static double with_weights(double computing, Index bytes) {
+    constexpr double kBytesPerCycle = 4;
+    const double streaming = static_cast<double>(bytes) / kBytesPerCycle;
+    return std::max(computing, streaming) + std::min(computing, streaming) / 4;
+  }
 
   const FilterShape& shape_;
   Index height_;
@@ -386,7 +403,7 @@ bool stays_exact(const QuantizedWeights& weights, Index side) {
 
 std::unique_ptr<Filters> pack_winograd_filters(RightMatrix<float> weights, const FilterShape& shape) {
   const Costs costs(shape);
-  if (!has_winograd_form(shape) || costs.winograd(2, sizeof(float)) >= costs.direct(1, sizeof(float)))
+  if (!has_winograd_form(shape) || costs.winograd(float_kernel(), 2) >= costs.direct(float_kernel(), true))
     return nullptr;
   return std::make_unique<WinogradFilters>(
       float_kernel(), float_winograd_transforms(float_kernel().isa), shape,
@@ -397,8 +414,8 @@ std::unique_ptr<Filters> pack_winograd_filters(const QuantizedWeights& weights, 
   // A group's inputs start at a whole lane.
   if (!has_winograd_form(shape) || (shape.groups > 1 && shape.inputs / shape.groups % 2 != 0)) return nullptr;
   const Costs costs(shape);
-  const auto cost = [&](Index side) { return costs.winograd(side, sizeof(std::int16_t)); };
-  const double direct = costs.direct(byte_advantage(), 1);
+  const auto cost = [&](Index side) { return costs.winograd(word_kernel(), side); };
+  const double direct = costs.direct(fastest_integer_kernel(), byte_kernels() == nullptr);
   const auto serves = [&](Index side) {
     return cost(side) < direct && cost(side) <= cost(2) && weights.depth <= kSafeDepth &&
            stays_exact(weights, side);
