@@ -59,12 +59,27 @@ struct AttentionViews {
 
 // Where the results go. Strides are in elements, for the axes of the result before it is transposed.
 struct AttentionOutput {
-  AttentionOutput(const AttentionSpec& spec, const Shape& result) {
+  AttentionOutput(const AttentionSpec& spec, const Shape& computed, const Shape& result,
+                  ScratchLayout& layout) {
     const Shape order = spec.output_order.empty() ? all_axes(rank_of(result)) : spec.output_order;
     if (order.size() != result.size())
       fail("cannot transpose shape {} by {}", to_string(result), to_string(order));
     type = {spec.output_scaling ? DType::u8 : DType::f32, permuted(result, order)};
-    Shape stored_strides = dense_strides(type.shape);
+    const auto matrix = [](const Shape& shape) {
+      return sub_shape(shape, rank_of(shape) - 2, rank_of(shape));
+    };
+    if (matrix(result) == matrix(computed)) {
+      write_in_order(spec, result, order);
+      return;
+    }
+    write_in_order(spec, computed, all_axes(rank_of(computed)));
+    staging = layout.add<std::byte>(static_cast<Index>(byte_size(type.dtype, element_count(computed))));
+    transposing = StridedCopy::transposing(type.dtype, result, order);
+  }
+
+  void write_in_order(const AttentionSpec& spec, const Shape& result, const Shape& order) {
+    batch = sub_shape(result, 0, rank_of(result) - 2);
+    Shape stored_strides = dense_strides(permuted(result, order));
     if (spec.split_depth > 0) {
       const Index kept = rank_of(result) - 2;
       if (element_count(type.shape, kept, rank_of(result)) != spec.split_depth)
@@ -80,8 +95,12 @@ struct AttentionOutput {
   }
 
   TensorType type;
+  Shape batch;
   Shape strides;  // of the batch
-  Index row_stride;
+  Index row_stride = 0;
+  // After a Reshape that cuts through the heads' matrices, they are written apart and then transposed.
+  ScratchLayout::Part<std::byte> staging;
+  std::optional<StridedCopy> transposing;
 };
 
 MaskRows mask_rows(const std::optional<View>& view, const std::byte* data, DType dtype, Index head) {
@@ -103,22 +122,27 @@ class AttentionOp final : public Op {
     ScratchLayout layout;
     AttentionViews views(spec_, in, layout);
     const AttentionSize size = views.size;
+    const Shape computed = joined({views.batch, {size.queries, size.value_size}});
+    const AttentionOutput output(spec_, computed,
+                                 spec_.result_shape ? in.ints(*spec_.result_shape) : computed, layout);
     if (engine_.arithmetic.is_tenstorrent())
-      return prepare_with(EngineAttention(engine_, size, in.threads()), std::move(views), layout);
+      return prepare_with(EngineAttention(engine_, size, in.threads()), std::move(views), output, layout);
     return prepare_with(Attention(kernel_, size, in.threads(), narrow_.is_f32() ? nullptr : &narrow_),
-                        std::move(views), layout);
+                        std::move(views), output, layout);
   }
 
  private:
   template <class Kernel>
-  Prepared prepare_with(const Kernel& attention, AttentionViews views, ScratchLayout& layout) const {
-    const AttentionOutput output(spec_, joined({views.batch, {views.size.queries, views.size.value_size}}));
+  Prepared prepare_with(const Kernel& attention, AttentionViews views, const AttentionOutput& output,
+                        ScratchLayout& layout) const {
     const auto scratch = layout.add<std::byte>(static_cast<Index>(attention.scratch_bytes()));
     const Work work = work_of_attention(kernel_.lane, views.size, spec_.first_hidden.has_value());
     auto run = [=, this, views = std::move(views)](const Call& call) {
-      const Sources sources = read(views, call);
+      Sources sources = read(views, call);
+      if (output.transposing) sources.output = output.staging.in(call);
       attention.run([&](Index i) { return head(views, output, sources, i); }, options(call), call.pool,
                     scratch.in(call));
+      if (output.transposing) output.transposing->run(call.pool, sources.output, call.out());
     };
     return {{output.type}, std::move(run), layout.bytes(), std::nullopt, work};
   }
@@ -162,7 +186,7 @@ class AttentionOp final : public Op {
     const auto bytes = [&](Index elements) {
       return static_cast<Index>(byte_size(output.type.dtype, elements));
     };
-    const Index offset = strided_offset(i, views.batch, output.strides);
+    const Index offset = strided_offset(i, output.batch, output.strides);
     return {{sources.q + views.q.offset_of_matrix(i), views.q.stride(-2)},
             {sources.k + views.k.offset_of_matrix(i), views.k.stride(-1), views.k.stride(-2)},
             {sources.v + views.v.offset_of_matrix(i), views.v.stride(-1), views.v.stride(-2)},

@@ -27,7 +27,8 @@ struct AttentionSpec {
   bool zero_nan_rows = false;
 
   Shape output_order = {};  ///< of a Transpose that follows, and leaves the last axis in its place
-  std::optional<Scaling> output_scaling = {};  ///< for uint8 codes
+  std::optional<std::size_t> result_shape = {};  ///< after a Reshape that comes before that Transpose
+  std::optional<Scaling> output_scaling = {};    ///< for uint8 codes
   Index split_depth = 0;  ///< for the split operand of the last two axes, which hold this many values
 };
 

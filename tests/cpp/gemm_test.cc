@@ -251,7 +251,11 @@ TEST(Gemm, IntegerSumsAreExact) {
       const GemmSize size = random_size(random);
       const bool full_scale = random.coin();
       const Fenced<std::uint8_t> a(random_codes<std::uint8_t>(random, size.rows * size.depth, full_scale));
-      const QuantizedWeights weights = random_weights(random, size, size.depth, random.coin(), full_scale);
+      QuantizedWeights weights = random_weights(random, size, size.depth, random.coin(), full_scale);
+      if (trial % 3 == 0) {  // as in trained layers, where few sums could saturate
+        for (std::int8_t& code : weights.codes)
+          code = static_cast<std::int8_t>(std::clamp(30 * random.normal(), -127.0F, 127.0F));
+      }
       std::vector<Scaling> scalings(size.rows);
       for (Scaling& scaling : scalings)
         scaling.zero_point = static_cast<int>(random.integer(0, 1) * random.integer(0, 255));
@@ -361,6 +365,55 @@ TEST(Gemm, TheEpilogueEqualsItsStagesOneByOne) {
             std::clamp(rounded + decode(residual.data()[i], residual_scaling), -1.0F, 6.0F), output, kBytes));
       }
       ASSERT_EQ(multiply<std::uint8_t>(*kernel, size, product, 2), expected);
+    }
+  }
+}
+
+// Some kernels finish their sums in the registers, and must give what the epilogue gives from memory.
+TEST(Gemm, IntegerProductsEqualTheEpilogueOfTheirExactSums) {
+  using Kind = Activation::Kind;
+  const Activation activations[] = {{}, {Kind::clamp, -1, 6}, {Kind::gelu}, {Kind::silu, 1}};
+  for (const GemmKernel* kernel : kernels_for(LeftType::codes)) {
+    SCOPED_TRACE(kernel->name);
+    testing::Random random(9);
+    for (int trial = 0; trial < 150; ++trial) {
+      const GemmSize size = random_size(random);
+      const Index count = size.rows * size.columns;
+      const Fenced<std::uint8_t> a(random_codes<std::uint8_t>(random, size.rows * size.depth, false));
+      const PackedWeights packed(random_weights(random, size, size.depth, false, false), *kernel);
+      std::vector<Scaling> scalings(size.rows);
+      for (Scaling& scaling : scalings)
+        scaling = {std::exp(random.normal()) / 300, static_cast<int>(random.integer(0, 255))};
+      Product product{{a.bytes(), DType::u8, size.depth, nullptr, scalings.data(), random.integer(0, 1)},
+                      &packed};
+      std::vector<std::int32_t> sums = multiply<std::int32_t>(*kernel, size, product, 1);
+
+      const Fenced<float> floats(random.normals(count));
+      const Fenced<std::uint8_t> codes(random_codes<std::uint8_t>(random, count, false));
+      const Fenced<std::int32_t> integer_bias(std::vector<std::int32_t>(size.columns, 1234));
+      const MatrixOf<const std::byte> residuals[] = {
+          {}, {floats.bytes(), size.columns}, {codes.bytes(), size.columns, DType::u8, {0.03F, 77}}};
+      Epilogue& epilogue = product.epilogue;
+      epilogue = {.integer_bias = random.coin() ? integer_bias.data() : nullptr,
+                  .bias = random.coin() ? floats.data() + count - size.columns : nullptr,
+                  .residual = residuals[random.integer(0, 2)],
+                  .activation = activations[random.integer(0, 3)],
+                  .output = {.scaling = {0.05F, 30}}};
+      if (epilogue.residual.dtype == DType::u8 && random.coin()) epilogue.rounding = {0.1F, 120};
+
+      std::vector<RowTerms> rows;
+      for (Index row = 0; row < size.rows; ++row) rows.push_back({{product.left.scaling_of(row).scale, 0}});
+      const auto check = [&]<class T>(std::vector<T> expected) {
+        Epilogue in_memory = epilogue;
+        in_memory.output = {reinterpret_cast<std::byte*>(expected.data()), size.columns, dtype_of<T>(),
+                            epilogue.output.scaling};
+        finish_kernel(kernel->isa)(in_memory,
+                                   {reinterpret_cast<std::byte*>(sums.data()), size.columns, 0, size.rows, 0,
+                                    size.columns, rows.data(), packed.column_terms(0)});
+        return multiply<T>(*kernel, size, product, 1 + trial % 3) == expected;
+      };
+      ASSERT_TRUE(random.coin() ? check(std::vector<float>(count)) : check(std::vector<std::uint8_t>(count)))
+          << "trial " << trial;
     }
   }
 }

@@ -47,6 +47,11 @@ void pack_panels(const GemmKernel& kernel, RightMatrix<float> source, Index colu
   }
 }
 
+// Into the second-level cache.
+void prefetch(const float* values, Index n) {
+  for (Index i = 0; i < n; i += kLineFloats) __builtin_prefetch(values + i, 0, 2);
+}
+
 bool is_same_matrix(const RightMatrix<float>& a, const RightMatrix<float>& b) {
   return a.data == b.data && a.column_stride == b.column_stride && a.depth_stride == b.depth_stride;
 }
@@ -72,13 +77,15 @@ struct Attention::Workspace {
 // Rows are counted from the task's first query.
 class Attention::Task {
  public:
-  Task(const Attention& plan, const AttentionHead& head, const AttentionOptions& options,
-       const Workspace& space, Index first_query)
+  // `next`, which may be null, is the head to prefetch.
+  Task(const Attention& plan, const AttentionHead& head, const AttentionHead* next,
+       const AttentionOptions& options, const Workspace& space, Index first_query)
       : plan_(plan),
         kernel_(*plan.kernel_),
         size_(plan.size_),
         softmax_(softmax_kernels(kernel_.isa)),
         head_(head),
+        next_(next),
         options_(options),
         space_(space),
         first_query_(first_query),
@@ -120,10 +127,14 @@ class Attention::Task {
   }
 
   void start(const Strip& strip) const {
+    const bool rows_see_alike =
+        !options_.causal_offset && head_.mask.query_stride == 0 && head_.selection.query_stride == 0;
     for (Index row = strip.first_row; row < strip.first_row + strip.rows; ++row) {
       space_.sums[row] = {.sums = {}, .greatest = kLowest};
       std::ranges::fill(space_.sums[row].lane_maxima, kLowest);
-      space_.ends[row] = end_of_visible_keys(head_, options_, first_query_ + row, size_.keys, kernel_.isa);
+      space_.ends[row] = rows_see_alike && row > 0 ? space_.ends[0]
+                                                   : end_of_visible_keys(head_, options_, first_query_ + row,
+                                                                         size_.keys, kernel_.isa);
     }
   }
 
@@ -143,13 +154,30 @@ class Attention::Task {
                  : apply_masks(head_, options_, first_query_ + strip.first_row + i, strip.first_key + done, n,
                                scores, space_.mask_row, kernel_.isa);
       softmax_.find_greatest(scores, terms.scale, terms.addends, n, space_.sums[strip.first_row + i]);
+      if (next_ != nullptr) prefetch_query(first_query_ + strip.first_row + i);
     }
     for (Index i = 0; i < strip.rows; ++i) {
       softmax_.exponentiate(space_.scores.row(i), visible(i), strip.keys, space_.sums[strip.first_row + i],
                             space_.results.row(strip.first_row + i),
                             strip.first_key > 0 ? size_.value_size : 0);
+      if (next_ != nullptr) prefetch_key(first_query_ + strip.first_row + i);
     }
     add_values(strip);
+  }
+
+  // A head's rows are short and far apart, which no CPU foresees, and half were written by another core. So
+  // each query fetches its own row of the output, and that row of the next head's Q, K and V.
+  void prefetch_query(Index query) const {
+    prefetch(next_->queries.row(query), size_.key_size);
+    if (!options_.code_scaling)
+      prefetch(reinterpret_cast<const float*>(head_.output.row(query)), size_.value_size);
+  }
+
+  void prefetch_key(Index key) const {
+    if (key >= size_.keys) return;
+    if (next_->keys.depth_stride == 1) prefetch(next_->keys.from_column(key).data, size_.key_size);
+    if (next_->values.column_stride == 1)
+      prefetch(next_->values.data + key * next_->values.depth_stride, size_.value_size);
   }
 
   // The kernel can scale and mask scores itself, in whole panels that every row sees, under a float mask or
@@ -249,14 +277,17 @@ class Attention::Task {
 
   // The results are divided, and not the probabilities, as there are fewer of them.
   void finish(Index row) const {
-    float* const results = space_.results.row(row);
-    const float sum = softmax_.normalize(space_.sums[row], results, size_.value_size);
+    const bool writes_floats = !options_.code_scaling && options_.split_depth == 0;
+    float* const results = writes_floats ? reinterpret_cast<float*>(head_.output.row(first_query_ + row))
+                                         : space_.results.row(row);
+    const float sum =
+        softmax_.normalize(space_.sums[row], space_.results.row(row), results, size_.value_size);
     if (!(sum > 0)) {
       const bool is_blank =
           options_.zero_nan_rows || size_.keys == 0 || (options_.zero_masked_rows && sum == 0);
       std::fill_n(results, size_.value_size, is_blank ? 0 : std::numeric_limits<float>::quiet_NaN());
     }
-    write_attention_row(head_, options_, first_query_ + row, results, size_.value_size);
+    if (!writes_floats) write_attention_row(head_, options_, first_query_ + row, results, size_.value_size);
   }
 
   const Attention& plan_;
@@ -264,6 +295,7 @@ class Attention::Task {
   const AttentionSize& size_;
   const SoftmaxKernels& softmax_;
   const AttentionHead& head_;
+  const AttentionHead* next_;
   const AttentionOptions& options_;
   Workspace space_;
   Index first_query_;
@@ -338,8 +370,13 @@ Attention::Workspace Attention::workspace(std::byte* scratch, int thread) const 
 void Attention::run(FunctionRef<AttentionHead(Index)> head_at, const AttentionOptions& options,
                     ThreadPool& pool, std::byte* scratch) const {
   for (int thread = 0; thread < threads_; ++thread) *workspace(scratch, thread).packed = {};
+  // Longer heads hide their operands' trip, and would push them out of the cache again.
+  const bool prefetches = size_.queries > kMostLoneQueries && size_.keys <= key_block_ / 2;
   pool.run(size_.heads * blocks_, [&](Index task, int thread) {
-    Task(*this, head_at(task / blocks_), options, workspace(scratch, thread), task % blocks_ * block_rows_)
+    const Index head = task / blocks_;
+    const AttentionHead next = prefetches ? head_at(std::min(head + 1, size_.heads - 1)) : AttentionHead();
+    Task(*this, head_at(head), prefetches ? &next : nullptr, options, workspace(scratch, thread),
+         task % blocks_ * block_rows_)
         .run();
   });
 }

@@ -76,9 +76,12 @@ HWY_INLINE Floats scale_scores(float* scores, float scale, const float* addends,
   store(sums, row.sums);
 }
 
-float normalize(const RunningSoftmax& row, float* results, Index width) {
+[[gnu::flatten]] float normalize(const RunningSoftmax& row, const float* results, float* target,
+                                 Index width) {
   const float sum = hn::GetLane(hn::SumOfLanes(kFloats, load(row.sums)));
-  for (Index i = 0; i < width; i += kLanes) store(hn::Mul(load(results + i), splat(1 / sum)), results + i);
+  const Floats inverse = splat(1 / sum);
+  for_each_vector(width, [&](Index i, auto count)
+                             HWY_ATTR { store(hn::Mul(load(results + i), inverse), target + i, count); });
   return sum;
 }
 

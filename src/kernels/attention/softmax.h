@@ -22,8 +22,8 @@ struct SoftmaxKernels {
   /// The second: scores = exp(scores - greatest), and zero from `n` up to `end`. The sums, and the `width`
   /// results so far, are first rescaled to the new greatest. Rows have room for whole vectors.
   void (*exponentiate)(float* scores, Index n, Index end, RunningSoftmax& row, float* results, Index width);
-  /// Divides the results by the sum, and returns that.
-  float (*normalize)(const RunningSoftmax& row, float* results, Index width);
+  /// target = results / their sum, which it returns.
+  float (*normalize)(const RunningSoftmax& row, const float* results, float* target, Index width);
 
   /// scores = kept ? scores * scale + addends : fill. `addends` may be null.
   void (*select)(const std::uint8_t* flags, bool keeps_where_true, float fill, float scale,

@@ -6,6 +6,8 @@
 #include "base/memory.h"
 #include "kernels/engine/engine.h"
 #include "kernels/gemm/convert.h"
+#include "kernels/gemm/finishing.h"
+#include "kernels/gemm/followers.h"
 
 namespace bitwright {
 namespace {
@@ -167,10 +169,35 @@ void Gemm::run_task(Index task, FunctionRef<Product(Index)> product_at, const Wo
   const Index first_column = task % column_blocks_ * block_columns_;
   const Block block{space.packed->rows, first_row, rows, first_column,
                     std::min(block_columns_, size_.columns - first_column)};
+  if (weights != nullptr && weights->nibbles() == nullptr)
+    Followers::of_this_thread().visit(weights,
+                                      weights->stored(first_column / kernel_->panel_width, 0).data());
   if (engine_ != nullptr) return finish_on_engine(product, block, space);
+  if (finish_in_registers(product, block)) return;
   const SumBlock sums = has_integer_sums(kernel_->lane) ? sum_integers(product, block, space)
                                                         : sum_floats(product, block, space);
   finish_kernel(kernel_->isa)(product.epilogue, sums);
+}
+
+// It takes each panel whole, so a panel and the next must fit in the cache beside the rows. A row or two
+// wait on memory, for which the plain tiles are made.
+bool Gemm::finish_in_registers(const Product& product, const Block& block) const {
+  const FinishingKernel finishing = finishing_kernel(*kernel_, product.epilogue);
+  if (finishing == nullptr || size_.rows <= 2) return false;
+  const PackedWeights& weights = *product.weights;
+  const Index chunks = count_chunks(product);
+  if (weights.has_zero_points() || weights.chunks_per_sum() < chunks ||
+      weights.panel_bytes() > static_cast<Index>(cache_sizes().l2 / 3))
+    return false;
+  const Index last_panel = (block.first_column + block.columns - 1) / kernel_->panel_width;
+  SumBlock place = block.sums(nullptr, 0);
+  place.row_terms = block.left.terms;
+  place.column_terms = weights.column_terms(0);
+  finishing({block.left.data, block.left.stride,
+             weights.stored(block.first_column / kernel_->panel_width, 0).data(), weights.panel_bytes(),
+             ceil_div(size_.depth, kLaneBytes), upcoming(weights, block, last_panel, chunks - 1).data()},
+            product.epilogue, place);
+  return true;
 }
 
 Index Gemm::count_chunks(const Product& product) const {
@@ -213,7 +240,8 @@ void Gemm::finish_on_engine(const Product& product, const Block& block, const Wo
   finish_kernel(kernel_->isa)(epilogue, block.sums(space.sums, sums_stride_));
 }
 
-// After a chunk's last panel comes the next chunk, and after the last chunk most likely the next block.
+// After a chunk's last panel comes the next chunk, and after the last chunk most likely the next block, or
+// else the next layer.
 std::span<const std::byte> Gemm::upcoming(const PackedWeights& weights, const Block& block, Index panel,
                                           Index chunk) const {
   const Index width = kernel_->panel_width;
@@ -221,7 +249,10 @@ std::span<const std::byte> Gemm::upcoming(const PackedWeights& weights, const Bl
   if (next_column < block.first_column + block.columns) return weights.stored(panel + 1, chunk);
   if ((chunk + 1) * weights.steps_per_chunk() * values_per_step(kernel_->lane) < size_.depth)
     return weights.stored(block.first_column / width, chunk + 1);
-  return weights.stored(next_column < size_.columns ? panel + 1 : 0, 0);
+  if (next_column < size_.columns) return weights.stored(panel + 1, 0);
+  const std::span<const std::byte> first = weights.stored(0, 0);
+  const std::byte* const follower = Followers::of_this_thread().next();
+  return follower != nullptr && row_blocks_ <= threads_ ? std::span(follower, first.size()) : first;
 }
 
 // There is one sum for each run of the depth over which the weights' scales stay the same.

@@ -50,6 +50,7 @@ class Gemm {
 
   Workspace workspace(std::byte* scratch, int thread) const;
   void run_task(Index task, FunctionRef<Product(Index)> product, const Workspace& space) const;
+  bool finish_in_registers(const Product& product, const Block& block) const;
   SumBlock sum_floats(const Product& product, const Block& block, const Workspace& space) const;
   void finish_on_engine(const Product& product, const Block& block, const Workspace& space) const;
   SumBlock sum_integers(const Product& product, const Block& block, const Workspace& space) const;

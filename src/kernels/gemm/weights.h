@@ -107,6 +107,8 @@ class PackedWeights {
   Index chunks_per_word_sum() const { return chunks_per_word_sum_; }
   ColumnTerms column_terms(Index sum) const;
 
+  /// From one stored panel to the next. A panel's chunks follow each other.
+  Index panel_bytes() const { return round_up(steps_, 2) * step_bytes_; }
   /// A chunk of a panel, as it is stored.
   std::span<const std::byte> stored(Index panel, Index chunk) const;
   /// The chunk as the kernel reads it: in place, or decoded into `buffer`.
@@ -118,7 +120,6 @@ class PackedWeights {
   PackedWeights(const GemmKernel& kernel, Index columns, Index depth, Index value_bytes,
                 Recycler* recycler = nullptr);
 
-  Index panel_bytes() const { return round_up(steps_, 2) * step_bytes_; }
   void make_panel(const MadeWeights& weights, Index panel, float* buffer);
   void record_terms(const QuantizedWeights& weights);
   void trim(QuantizedWeights& weights);

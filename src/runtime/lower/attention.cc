@@ -19,6 +19,15 @@ const AttentionSpec* attention_spec(const Node& node) {
   return payload != nullptr ? std::any_cast<AttentionSpec>(&payload->value) : nullptr;
 }
 
+// The value's one reader, if that is a Transpose that leaves the last axis in its place.
+const Node* transpose_of_rows(const Editor& editor, const std::string& value) {
+  const Node* const transpose = editor.sole_reader(value, "Transpose");
+  const Shape order = transpose != nullptr ? transpose->get<Shape>("perm", {}) : Shape();
+  const bool keeps_rows = order.size() >= 2 && std::ranges::is_permutation(order, all_axes(rank_of(order))) &&
+                          order.back() == rank_of(order) - 1;
+  return keeps_rows ? transpose : nullptr;
+}
+
 class AttentionLowering {
  public:
   AttentionLowering(Editor& editor, AttentionMatch found)
@@ -98,12 +107,9 @@ class AttentionLowering {
 
   // Returns the last node that the step stands for.
   const Node& take_output_order() {
-    const Node* const transpose = editor_.sole_reader(found_.result->outputs[0], "Transpose");
-    const Shape order = transpose != nullptr ? transpose->get<Shape>("perm", {}) : Shape();
-    if (order.size() < 2 || !std::ranges::is_permutation(order, all_axes(rank_of(order))) ||
-        order.back() != rank_of(order) - 1)
-      return *found_.result;
-    spec_.output_order = order;
+    const Node* const transpose = transpose_of_rows(editor_, found_.result->outputs[0]);
+    if (transpose == nullptr) return *found_.result;
+    spec_.output_order = transpose->get<Shape>("perm", {});
     return *transpose;
   }
 
@@ -118,6 +124,27 @@ std::string add_variant(Editor& editor, Node attention, const AttentionSpec& spe
   attention.attributes["attention"] = Payload{spec};
   attention.outputs = {editor.fresh_name(attention.outputs[0] + "_operand")};
   return editor.add(std::move(attention)).outputs[0];
+}
+
+// Some exporters put a Reshape between an attention and the Transpose of its heads. That and the old step
+// stay for their shapes, and do not run.
+void write_through_reshape(Editor& editor, const Node& attention, AttentionSpec spec) {
+  const std::string& result = attention.outputs[0];
+  std::vector<const Node*> readers = editor.readers(result);
+  std::erase_if(readers, [](const Node* reader) { return reader->is("Shape"); });
+  if (!spec.output_order.empty() || editor.is_output(result) || readers.size() != 1 ||
+      !readers[0]->is("Reshape"))
+    return;
+  const std::string reshaped = readers[0]->outputs[0];
+  const Node* const transpose = transpose_of_rows(editor, reshaped);
+  if (transpose == nullptr) return;
+  Node writing = attention;
+  spec.output_order = transpose->get<Shape>("perm", {});
+  spec.result_shape = writing.inputs.size();
+  writing.inputs.push_back(editor.add(reshaped + "_shape", "Shape", {reshaped}));
+  writing.outputs = transpose->outputs;
+  writing.attributes["attention"] = Payload{spec};
+  editor.replace(*transpose, std::move(writing));
 }
 
 // `reshape` merges the heads. It comes to act on the codes.
@@ -136,7 +163,7 @@ void emit_split_operand(Editor& editor, const KnownTypes& types, const Node& att
   const Node* const split = editor.sole_reader(reshape.outputs[0]);
   const auto heads = types.find(attention.outputs[0]);
   if (split == nullptr || split->op != "SplitOperand" || spec.output_order != Shape{0, 2, 1, 3} ||
-      heads == types.end())
+      spec.result_shape || heads == types.end())
     return;
   spec.split_depth = split->get<Index>("depth", 0);
   if (heads->second.shape[2].value_or(0) * heads->second.shape[3].value_or(0) != spec.split_depth) return;
@@ -173,6 +200,9 @@ void read_attention_in_place(Editor& editor, const KnownTypes& types) {
 }
 
 void fuse_attention_outputs(Editor& editor, const KnownTypes& types) {
+  editor.for_each_node([&](const Node& node) {
+    if (const AttentionSpec* const spec = attention_spec(node)) write_through_reshape(editor, node, *spec);
+  });
   editor.for_each_node([&](const Node& node) {
     const AttentionSpec* const spec = attention_spec(node);
     const Node* const reshape = spec != nullptr ? editor.sole_reader(node.outputs[0], "Reshape") : nullptr;
