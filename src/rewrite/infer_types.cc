@@ -198,7 +198,8 @@ void TypeInference::visit(const Node& node) {
       visit_scan(node);
     } else if (node.domain == kFileDomain) {
       visit_layer_call(node);
-    } else if (node.is("Softmax") && node.attributes.contains("arithmetic")) {
+    } else if (node.is("Softmax") &&
+               (node.attributes.contains("arithmetic") || node.attributes.contains("narrow"))) {
       set(node.outputs.at(0), copy_of(node.inputs.at(0)));  // of an Attention call that is being lowered
     } else {
       visit_operator(node);

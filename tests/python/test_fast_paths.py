@@ -129,6 +129,17 @@ def test_narrow_attention(tmp_path, activations, rounded, queries, keys, size, v
         assert sqnr(to_bf16(p) @ v / p.sum(-1, keepdims=True), y) > 75
 
 
+@pytest.mark.parametrize("activations", ['"bf16"', '"uint8"'])
+def test_one_narrow_attention_after_another(tmp_path, activations):
+    net = Net()
+    x = net.input("x", 2, 9, 16, free=[0, 1])
+    for layer in range(3):
+        x = net.Add(x, net.attend(*(net.heads(net.linear(f"{n}{layer}", x, 16, 16), 2, 8) for n in "qkv")))
+    path = net.save(tmp_path, x)
+    (y,) = run_ours(path, net.feed, plan=narrow_plan(tmp_path, activations))
+    assert 40 < sqnr(run_ort(path, net.feed)[0], y) < 80
+
+
 @pytest.mark.parametrize(
     ("activations", "pattern", "message"),
     [('"mxfp4"', "attention", "needs activations of"), ('"bf16"', "linear", "only attention can be narrow")],
