@@ -21,23 +21,37 @@ import hub_models
 import models
 import numpy as np
 import samples
-from report import cpu_name, note, print_table
 from samples import Array, Feed
 
 import bitwright
+from report import cpu_name, note, print_table
 
 WINDOW = 1024  # tokens, all that GPT-2 can see
 CALIBRATION_PHOTOS = 64  # set aside, however many of them are used
-KEEP_HEAD = "+float-head"
+
+# Other names are those of built-in plans. A row's algorithms go to the last rule.
+OWN_PLANS = {
+    "int4-tied": """[[rule]]
+pattern = ["linear", "embedding"]
+role = "vocabulary"
+weights = { format = "uint8", symmetric = true }
+activations = "int16"
+[[rule]]
+include = "int4"
+""",
+    "all-4-bit": '[[rule]]\npattern = "linear"\nweights = "int4"\n',
+}
 
 # A plan, then a colon and its algorithms. Each plan stands first without any.
 USUAL_ROWS = {
     "vit-base": ["int8", "int8:smoothquant,bias_correction"],
     "resnet50": ["int8", "int8:bias_correction", "int8:clip,bias_correction"],
     "gpt2": [
-        plan + algorithms
-        for plan in ("int4", "int4" + KEEP_HEAD)
-        for algorithms in ("", ":smoothquant,awq,weighted_scales,gptq,bias_correction")
+        "int8",
+        "int4-tied",
+        "int4-tied:smoothquant,awq,weighted_scales,gptq,bias_correction",
+        "all-4-bit",
+        "all-4-bit:awq,weighted_scales,gptq,bias_correction",
     ],
 }
 
@@ -75,7 +89,10 @@ def photo_task(name: str, args: argparse.Namespace) -> Task:
     photos = [others[i] for i in spread(args.photos, len(others))]
     return Task(
         models.fetch(name, args.models),
-        [samples.photo_feed(model, calibration[i]) for i in spread(args.calibration_photos, len(calibration))],
+        [
+            samples.photo_feed(model, calibration[i])
+            for i in spread(args.calibration_photos, len(calibration))
+        ],
         lambda: (samples.photo_feed(model, path) for path, _ in photos),
         lambda _, logits: logits - logits.mean(),  # their large offset means nothing, and would flatter SQNR
         lambda logits: 100 * float(np.mean(logits.argmax(1) == [label for _, label in photos])),
@@ -85,7 +102,9 @@ def photo_task(name: str, args: argparse.Namespace) -> Task:
 
 def text_feed(ids: Array) -> Feed:
     feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(len(ids))}
-    cache = {f"past_key_values.{name}": np.zeros((1, 12, 0, 64), np.float32) for name in hub_models.GPT2_CACHE}
+    cache = {
+        f"past_key_values.{name}": np.zeros((1, 12, 0, 64), np.float32) for name in hub_models.GPT2_CACHE
+    }
     return {name: row[None] for name, row in feed.items()} | cache
 
 
@@ -126,14 +145,17 @@ def float_answers(name: str, task: Task, args: argparse.Namespace) -> Array:
 
 
 def write_model(task: Task, plan: str, algorithms: list[str], path: Path, args: argparse.Namespace) -> None:
-    rules = '[[rule]]\nname = "*lm_head*"\n' if plan.endswith(KEEP_HEAD) else ""
-    rules += f'[[rule]]\ninclude = "{plan.removesuffix(KEEP_HEAD)}"\nalgorithms = {json.dumps(algorithms)}\n'
+    rules = (
+        OWN_PLANS.get(plan, f'[[rule]]\ninclude = "{plan}"\n') + f"algorithms = {json.dumps(algorithms)}\n"
+    )
     plan_file = path.with_suffix(".toml")
     plan_file.write_text(rules, encoding="utf-8")
     check = task.calibration[0] if task.keeps_logits else text_feed(np.arange(8))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of low accuracy, which the table shows
-        bitwright.quantize(task.source, path, plan=plan_file, calib=task.calibration, eval=check, threads=args.threads)
+        bitwright.quantize(
+            task.source, path, plan=plan_file, calib=task.calibration, eval=check, threads=args.threads
+        )
 
 
 def score_model(name: str, path: Path, args: argparse.Namespace) -> Iterator[Row]:
@@ -147,7 +169,14 @@ def score_model(name: str, path: Path, args: argparse.Namespace) -> Iterator[Row
         write_model(task, plan, algorithms, path, args)
         seconds = time.process_time() - start
         kept = run_all(task, path, args)
-        row = Row(name, plan, algorithms, path.stat().st_size / task.source.stat().st_size, seconds, task.score(kept))
+        row = Row(
+            name,
+            plan,
+            algorithms,
+            path.stat().st_size / task.source.stat().st_size,
+            seconds,
+            task.score(kept),
+        )
         if task.keeps_logits:
             row.sqnr = samples.sqnr([expected], [kept])
             row.agreement = 100 * float(np.mean(expected.argmax(1) == kept.argmax(1)))
@@ -156,7 +185,9 @@ def score_model(name: str, path: Path, args: argparse.Namespace) -> Iterator[Row
 
 
 def print_rows(rows: list[Row]) -> None:
-    lines = [["Model", "Plan", "Algorithms", "Size", "CPU, s", "Top-1 or perplexity", "Logits, dB", "Agreement"]]
+    lines = [
+        ["Model", "Plan", "Algorithms", "Size", "CPU, s", "Top-1 or perplexity", "Logits, dB", "Agreement"]
+    ]
     for row in rows:
         figures = ["-" if figure is None else f"{figure:.1f}" for figure in (row.sqnr, row.agreement)]
         costs = [f"{row.size_ratio:.3f}", f"{row.seconds:.0f}"]
@@ -168,9 +199,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, metavar="DIR", help="the labelled data")
     parser.add_argument("--only", nargs="+", choices=USUAL_ROWS, default=list(USUAL_ROWS))
-    parser.add_argument(
-        "--rows", nargs="+", metavar="PLAN:A,B", help=f"a plan, with any {KEEP_HEAD}, and its algorithms"
-    )
+    parser.add_argument("--rows", nargs="+", metavar="PLAN:A,B", help="a plan and its algorithms")
     parser.add_argument("--photos", type=int, default=436, metavar="N")
     parser.add_argument("--calibration-photos", type=int, default=32, metavar="N")
     parser.add_argument("--windows", type=int, default=4, metavar="N", help=f"of {WINDOW} tokens")

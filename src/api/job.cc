@@ -9,6 +9,7 @@
 #include "cluster/checkpoint.h"
 #include "io/onnx.h"
 #include "quantize/plan.h"
+#include "quantize/stream/spill.h"
 #include "runtime/engine.h"
 #include "runtime/load.h"
 
@@ -27,18 +28,14 @@ void add_tensor(Digest& digest, const Tensor& tensor) {
 // Reads a generator to its end, and gives a way to make others that yield the very same arrays.
 std::function<Data()> record_generator(const Data& data, std::vector<ValueInfo> inputs) {
   for (ValueInfo& input : inputs) input.shape.reset();  // so that no array is cut to fit
-  const auto items = std::make_shared<std::vector<std::map<std::string, Constant>>>();
-  const auto keep = [&](const Batch& batch) {
-    std::map<std::string, Constant>& item = items->emplace_back();
-    for (const auto& [name, array] : batch.arrays) item.emplace(name, array.clone());
-  };
+  const auto items = std::make_shared<std::vector<KeptTensors>>();
+  Spill spill({}, 0);
+  const auto keep = [&](const Batch& batch) { items->push_back(spill.keep(batch.arrays)); };
   data.for_each(inputs, keep, Stacks::whole);
   return [items] {
     return Data::from_function([items, next = std::size_t{0}]() mutable -> std::optional<TensorMap> {
       if (next == items->size()) return std::nullopt;
-      TensorMap arrays;
-      for (const auto& [name, kept] : (*items)[next++]) arrays[name] = kept.load();
-      return arrays;
+      return load_all((*items)[next++]);
     });
   };
 }
@@ -58,7 +55,6 @@ class IdentityReader {
         {"calibration data", data_digest(options_.calib)},
         {"evaluation data", data_digest(options_.eval)},
         {"target", target_digest()},
-        {"memory limit", memory_limit()},
     };
     if (options_.budget.empty()) {
       identity["plan"] = digest_of(load_plan(options_.plan).toml);
@@ -194,10 +190,12 @@ void require_one_job(Ranks& ranks, const JobIdentity& identity) {
   }
 }
 
-// Only rank 0 measures times, so its threads bind a checkpoint but not the other ranks.
+// Only rank 0 measures times, so its threads and its limit bind a checkpoint but not the other ranks.
 JobIdentity with_timing(JobIdentity identity, const QuantizeOptions& options) {
-  if (!options.budget.empty() && options.minimize != "size")
+  if (!options.budget.empty() && options.minimize != "size") {
     identity["number of threads"] = ThreadPool(options.threads).threads();
+    identity["memory limit"] = memory_limit();
+  }
   return identity;
 }
 

@@ -14,9 +14,10 @@
 #include "quantize/card_report.h"
 #include "quantize/convert.h"
 #include "quantize/export.h"
+#include "quantize/least_memory.h"
 #include "quantize/search/search.h"
+#include "quantize/stream/answers.h"
 #include "rewrite/import.h"
-#include "runtime/engine.h"
 #include "runtime/load.h"
 
 namespace bitwright {
@@ -63,23 +64,27 @@ bool is_quantized_node(const Node& node) {
 // The float model and the written file, side by side.
 class Evaluation {
  public:
-  Evaluation(const Graph& source, Graph written, ThreadPool& pool)
-      : reference_(source, pool), written_(std::move(written), pool), meters_(source.outputs.size()) {}
+  /// `batches` are those that will be run, or empty if that is not known yet.
+  Evaluation(const Graph& source, Graph written, const Samples& batches, Workspace& workspace)
+      : source_(source),
+        reference_(source, batches, workspace),
+        written_(std::move(written), batches, workspace),
+        meters_(source.outputs.size()) {}
 
   void run_reference(const Batch& batch) {
     const std::optional<std::string> suspicion = check_sample(batch);
-    with_context(batch.origin, [&] { reference_.run(batch.arrays, expected_); });
+    with_context(batch.origin, [&] { reference_.run(batch, expected_); });
     if (suspicion && holds_nan(expected_)) throw Error(*suspicion);
   }
 
   /// Follows `run_reference` on the same batch.
   void run_written(const Batch& batch) {
-    with_context(batch.origin + ": the quantized model fails", [&] { written_.run(batch.arrays, found_); });
+    with_context(batch.origin + ": the quantized model fails", [&] { written_.run(batch, found_); });
     for (std::size_t i = 0; i < meters_.size(); ++i) {
-      const std::string& name = reference_.outputs()[i].name;
+      const std::string& name = source_.outputs[i].name;
       meters_[i].add(expected_.at(name), found_.at(name));
     }
-    samples_ += sample_count(reference_.inputs(), batch);
+    samples_ += sample_count(source_.inputs, batch);
   }
 
   const TensorMap& expected() const { return expected_; }
@@ -88,7 +93,7 @@ class Evaluation {
   void fill(Report& report) const {
     report.evaluation_samples = samples_;
     for (std::size_t i = 0; i < meters_.size() && !meters_[i].is_empty(); ++i) {
-      const Accuracy& output = report.outputs.emplace_back(meters_[i].result(reference_.outputs()[i].name));
+      const Accuracy& output = report.outputs.emplace_back(meters_[i].result(source_.outputs[i].name));
       if (meters_[i].shapes_differed()) {
         report.warnings.push_back(text("output \"{}\" differs in shape from the float model's", output.name));
       } else if (output.sqnr < kPoorSqnr) {
@@ -100,8 +105,9 @@ class Evaluation {
   }
 
  private:
-  Engine reference_;
-  Engine written_;
+  const Graph& source_;
+  Answers reference_;
+  Answers written_;
   std::vector<AccuracyMeter> meters_;
   TensorMap expected_;
   TensorMap found_;
@@ -144,6 +150,7 @@ class Quantization {
 
   void search_or_divide() {
     if (!options_.budget.empty()) {
+      require_memory_to_search(source_.graph, workspace_);
       divided_ = &search_.emplace(source_, options_, workspace_, trials_).samples();
     } else if (plan_.split && options_.calib) {
       divided_ = &divided_by_plan_.emplace(*options_.calib, options_.eval, source_.graph.inputs, *plan_.split,
@@ -216,19 +223,43 @@ class Quantization {
     return model;
   }
 
-  // The data is read once, even if nothing needs it.
-  Scalings tune(Annotations& annotations) {
-    const auto read = [&](Stacks stacks, FunctionRef<void(const Batch&)> visit) {
+  // A generator that is wanted more than once is recorded. A memory limit wants all data, for its sizes.
+  Samples readable(const Data& data, Samples read, const std::string& stage, int passes) const {
+    const bool is_read_again = passes > 1 || memory_limit() != 0;
+    return is_read_again && !data.count(source_.graph.inputs) ? replayable(std::move(read), workspace_, stage)
+                                                              : read;
+  }
+
+  Samples calibration_samples(int passes) {
+    if (!options_.calib) return nullptr;
+    const auto read = [this](Stacks stacks, FunctionRef<void(const Batch&)> visit) {
       const auto take = [&](const Batch& batch) {
         visit(batch);
-        if (!options_.eval) kept_.offer(batch);
+        if (!options_.eval && report_.calibration_samples == 0) kept_.offer(batch);
       };
       report_.calibration_samples =
           for_each_batch(*options_.calib, "calibrating", "calibration", take, stacks);
     };
+    return readable(*options_.calib, read, "calibrating", passes);
+  }
+
+  Samples evaluation_samples() const {
+    if (!options_.eval) return nullptr;
+    const auto read = [this](Stacks /*stacks*/, FunctionRef<void(const Batch&)> visit) {
+      for_each_batch(*options_.eval, "checking", "evaluation", visit);
+    };
+    return readable(*options_.eval, read, "checking", 1);
+  }
+
+  // The data is read and checked, even if nothing needs it.
+  Scalings tune(Annotations& annotations) {
     const int passes = Tuner::passes(annotations.layers);
-    if (options_.calib && passes == 0) read(Stacks::split, [](const Batch& batch) { check_sample(batch); });
-    Tuner tuner(prepared_, passes > 1 ? replayable(read, workspace_) : Samples(read), workspace_);
+    const Samples calibration = calibration_samples(passes);
+    evaluation_ = evaluation_samples();
+    Tuner tuner(prepared_, calibration, workspace_);
+    require_memory(prepared_, annotations.layers, tuner, calibration, evaluation_, pool_.threads());
+    if (calibration && passes == 0)
+      calibration(Stacks::split, [](const Batch& batch) { check_sample(batch); });
     tuner.gather(annotations.layers);
     return tuner.apply(prepared_, annotations);
   }
@@ -238,6 +269,10 @@ class Quantization {
     std::optional<Tuner> own;
     Tuner& tuner = search_ ? search_->tuner()
                            : own.emplace(prepared_, divided_->stream(Split::Use::calibration), workspace_);
+    if (!search_) {
+      require_memory(prepared_, annotations.layers, tuner, divided_->stream(Split::Use::calibration),
+                     divided_->stream(Split::Use::verdict), pool_.threads());
+    }
     tuner.forget_ranges();
     tuner.gather(annotations.layers);
     return tuner.apply(prepared_, annotations);
@@ -258,43 +293,46 @@ class Quantization {
 
   void evaluate(Graph written) {
     report_progress("checking", 0, 0);
-    Evaluation evaluation(source_.graph, std::move(written), pool_);
-    const auto measure = [&](const Batch& batch) {
-      if (sample_.empty()) sample_ = batch.arrays;
-      evaluation.run_reference(batch);
-      evaluation.run_written(batch);
-      if (search_) search_->judge(evaluation.expected(), evaluation.found());
-      page_.offer(batch);
-    };
-    if (divided_ != nullptr) {
-      measure_divided(measure);
-    } else if (options_.eval) {
-      report_.measured_on = "evaluation samples";
-      for_each_batch(*options_.eval, "checking", "evaluation", measure);
-    } else if (options_.calib) {
-      report_.measured_on = "calibration samples";
-      std::ranges::for_each(kept_.batches(), measure);
-    } else {
-      report_.measured_on = "made-up inputs";
-      if (const std::optional<Batch> batch = made_up_batch(evaluation)) {
-        evaluation.run_written(*batch);
-        page_.offer(*batch);
-      }
+    const Samples batches = choose_measured_samples();
+    Evaluation evaluation(source_.graph, std::move(written), batches, workspace_);
+    if (batches) {
+      batches(Stacks::split, [&](const Batch& batch) {
+        if (sample_.empty()) sample_ = batch.arrays;
+        evaluation.run_reference(batch);
+        evaluation.run_written(batch);
+        if (search_) search_->judge(evaluation.expected(), evaluation.found());
+        page_.offer(batch);
+      });
+    } else if (const std::optional<Batch> batch = made_up_batch(evaluation)) {
+      evaluation.run_written(*batch);
+      page_.offer(*batch);
     }
     evaluation.fill(report_);
   }
 
-  void measure_divided(FunctionRef<void(const Batch&)> measure) {
+  // Names them in the report. Empty stands for made-up inputs.
+  Samples choose_measured_samples() {
+    report_.measured_on = options_.eval    ? "evaluation samples"
+                          : options_.calib ? "calibration samples"
+                                           : "made-up inputs";
+    if (divided_ != nullptr) return choose_divided_samples();
+    if (options_.eval || !options_.calib) return evaluation_;
+    return [this](Stacks /*stacks*/, FunctionRef<void(const Batch&)> visit) {
+      std::ranges::for_each(kept_.batches(), visit);
+    };
+  }
+
+  Samples choose_divided_samples() {
     const bool has_unseen = divided_->batches(Split::Use::verdict).size() > 0;
     if (options_.eval && !has_unseen) fail("the evaluation data holds no samples");
-    report_.measured_on = options_.eval ? "evaluation samples"
-                          : has_unseen  ? "held-out samples"
-                                        : "calibration samples";
+    if (!options_.eval && has_unseen) report_.measured_on = "held-out samples";
     const Spool& batches = divided_->batches(has_unseen ? Split::Use::verdict : Split::Use::calibration);
-    for (Index i = 0; i < batches.size(); ++i) {
-      measure(batches.read(i));
-      report_progress("checking", i + 1, batches.size());
-    }
+    return [this, &batches](Stacks /*stacks*/, FunctionRef<void(const Batch&)> visit) {
+      for (Index i = 0; i < batches.size(); ++i) {
+        visit(batches.read(i));
+        report_progress("checking", i + 1, batches.size());
+      }
+    };
   }
 
   // A model may need its inputs to agree in ways that its file does not declare.
@@ -328,7 +366,8 @@ class Quantization {
   Graph prepared_;                           // the float graph that the rules see
   Annotations annotations_;
   KeptBatches kept_;
-  TensorMap sample_;  // the first batch that was measured; only its shapes stay valid
+  Samples evaluation_;  // of `options_.eval`, unless the samples are divided
+  TensorMap sample_;    // the first batch that was measured; only its shapes stay valid
   Report report_;
 };
 

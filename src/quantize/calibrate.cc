@@ -87,8 +87,9 @@ std::vector<KeyGroup> key_groups(std::span<const Annotation> layers) {
   return groups;
 }
 
-// Feeds torchao's observers. One that several watches serve must see each batch's tensors in the order in which
-// the graph defines them, whatever order they are computed in, so those wait for the end of the batch's run.
+// Feeds torchao's observers. One that several watches serve must see each batch's tensors in the order in
+// which the graph defines them, whatever order they are computed in, so those wait for the end of the batch's
+// run.
 class HistogramFeeder {
  public:
   explicit HistogramFeeder(const Spill& spill) : spill_(spill) {}
@@ -181,49 +182,62 @@ class Observation {
   void run(const Graph& graph, std::span<const Annotation> layers, const Samples& samples) {
     Graph watched = with_watches(graph, layers);
     feeder_.find_order(watched);
-    const Pass pass{
-        .stage = "calibrating",
-        .stacks = Calibrator::stacks(layers),
-        .takes = [&](Index number, const Batch& batch) { return takes(number, batch); },
-        .watch = [&](Index number, const std::string& name, const Tensor& value) { add(number, name, value); },
-        .finish = [&](Index number, const TensorMap&) { end_batch(number); }};
+    const Pass pass{.stage = "calibrating",
+                    .stacks = Calibrator::stacks(layers),
+                    .takes = [&](Index number, const Batch& batch) { return takes(number, batch); },
+                    .watch = [&](Index number, const std::string& name,
+                                 const Tensor& value) { add(number, name, value); },
+                    .finish = [&](Index number, const TensorMap&) { end_batch(number); }};
     run_pass(std::move(watched), samples, pass, workspace_);
   }
 
-  /// Gives `known` what all the ranks have seen.
-  void merge_into(Observations& known) const {
-    std::map<std::string, Observed> merged;
-    ByteWriter writer;
-    for (const auto& [name, observed] : values_) {
-      observed.observer.write(writer);
-      writer.put(observed.is_float);
-      merged.emplace(name, Observed{Observer(observed.observer.keeps_counts())});
+  /// Gives `known` what all the ranks have seen. Rank 0 merges, so messages grow no faster than the ranks.
+  void merge_into(Observations& known) {
+    Ranks& ranks = workspace_.ranks;
+    const std::vector<Bytes> all = ranks.gather(message());
+    for (std::size_t rank = 1; rank < all.size(); ++rank) take_in(all[rank]);
+    const Bytes merged = ranks.broadcast(message());
+    if (!ranks.is_first()) {
+      for (auto& [name, observed] : values_) observed = {Observer(observed.observer.keeps_counts())};
+      take_in(merged);
     }
     for (const auto& [group, histogram] : histograms_) {
-      histogram.write(writer);
-      for (const RoundingKey& key : group) known.histograms[key] = {};
+      for (const RoundingKey& key : group) known.histograms[key] = histogram;
     }
-    for (const Bytes& message : workspace_.ranks.all_gather(writer.take())) {
-      ByteReader reader(message);
-      for (auto& [name, observed] : merged) {
-        observed.observer.merge(Observer::read(reader));
-        observed.is_float &= reader.get<bool>();
-      }
-      for (const auto& [group, own] : histograms_) {
-        const HistogramObserver histogram = HistogramObserver::read(reader);
-        for (const RoundingKey& key : histogram.is_empty() ? KeyGroup() : group) known.histograms[key] = histogram;
-      }
-    }
-    for (const auto& [name, observed] : merged) {
+    for (const auto& [name, observed] : values_) {
       Observed& kept = known.values.try_emplace(name, observed).first->second;
       if (observed.observer.keeps_counts()) kept = observed;
     }
   }
 
  private:
+  Bytes message() const {
+    ByteWriter writer;
+    for (const auto& [name, observed] : values_) {
+      observed.observer.write(writer);
+      writer.put(observed.is_float);
+    }
+    for (const auto& [group, histogram] : histograms_) histogram.write(writer);
+    return writer.take();
+  }
+
+  // Only one rank has fed each histogram.
+  void take_in(std::string_view message) {
+    ByteReader reader(message);
+    for (auto& [name, observed] : values_) {
+      observed.observer.merge(Observer::read(reader));
+      observed.is_float &= reader.get<bool>();
+    }
+    for (auto& [group, own] : histograms_) {
+      const HistogramObserver histogram = HistogramObserver::read(reader);
+      if (!histogram.is_empty()) own = histogram;
+    }
+  }
+
   bool takes(Index number, const Batch& batch) {
     if (!workspace_.ranks.owns(number)) return !feeder_.is_empty();
-    if (std::optional<std::string> suspicion = check_sample(batch)) suspicions_[number].message = std::move(*suspicion);
+    if (std::optional<std::string> suspicion = check_sample(batch))
+      suspicions_[number].message = std::move(*suspicion);
     return true;
   }
 
@@ -260,7 +274,8 @@ class Observation {
 // Reads the observations for one set of annotations.
 class RangeReader {
  public:
-  RangeReader(const Observations& known, const Calibrator::Aliases& aliases) : known_(known), aliases_(aliases) {}
+  RangeReader(const Observations& known, const Calibrator::Aliases& aliases)
+      : known_(known), aliases_(aliases) {}
 
   void drop_unusable(Annotation& annotation) const {
     for (const RoundingKey& key : input_keys(annotation)) {
@@ -268,8 +283,9 @@ class RangeReader {
       if (!fault.empty())
         annotation.keep_activations_float(text("activations stay float: \"{}\" {}", key.value, fault));
     }
-    const std::string fault =
-        annotation.has_calibrated_outputs() ? fault_of(observed(RoundingKey::of_output(annotation)).observer) : "";
+    const std::string fault = annotation.has_calibrated_outputs()
+                                  ? fault_of(observed(RoundingKey::of_output(annotation)).observer)
+                                  : "";
     if (fault.empty()) return;
     annotation.outputs = find_format("f32");
     annotation.reason = "the result stays float: it " + fault;
@@ -304,7 +320,8 @@ class RangeReader {
     }
     Observer together;
     for (const RoundingKey& key : group) together.merge(observed(key).observer);
-    return together.is_empty() ? Scaling{} : choose_scaling(format, together.range(group[0].observer, format));
+    return together.is_empty() ? Scaling{}
+                               : choose_scaling(format, together.range(group[0].observer, format));
   }
 
   const Observed& observed(const RoundingKey& key) const { return known_.values.at(as_observed(key).value); }
@@ -340,7 +357,9 @@ Calibrator::Calibrator(Workspace& workspace) : state_(std::make_unique<State>(St
 Calibrator::~Calibrator() = default;
 
 Stacks Calibrator::stacks(std::span<const Annotation> layers) {
-  const auto has_histogram = [](const Annotation& layer) { return std::ranges::any_of(all_keys(layer), uses_histogram); };
+  const auto has_histogram = [](const Annotation& layer) {
+    return std::ranges::any_of(all_keys(layer), uses_histogram);
+  };
   return std::ranges::any_of(layers, has_histogram) ? Stacks::whole : Stacks::split;
 }
 
@@ -349,7 +368,8 @@ void Calibrator::observe(const Graph& graph, std::span<const Annotation> layers,
   const auto is_known = [&](const KeyGroup& group) {
     return std::ranges::all_of(group, [&](const RoundingKey& key) { return state_->known.knows(key); });
   };
-  if (groups.empty() || !on_any_rank(state_->workspace.ranks, {!std::ranges::all_of(groups, is_known)})[0]) return;
+  if (groups.empty() || !on_any_rank(state_->workspace.ranks, {!std::ranges::all_of(groups, is_known)})[0])
+    return;
   Observation observation(groups, state_->workspace);
   observation.run(graph, layers, samples);
   observation.merge_into(state_->known);

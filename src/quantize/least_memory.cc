@@ -10,9 +10,9 @@ namespace {
 
 constexpr std::size_t kUnloadedCodeBytes = 16 << 20;  // and what the heap keeps between small blocks
 constexpr std::size_t kThreadScratchBytes = 4 << 20;
-constexpr std::size_t kBytesForEachOutput = 48;       // its scale, zero point and bias, and their copies
-constexpr std::size_t kBytesForEachNode = 8 << 10;    // in all the copies of the graph
-constexpr std::size_t kSpreadBetweenRuns = 2 << 20;   // of the process's own memory
+constexpr std::size_t kBytesForEachOutput = 48;      // its scale, zero point and bias, and their copies
+constexpr std::size_t kBytesForEachNode = 8 << 10;   // in all the copies of the graph
+constexpr std::size_t kSpreadBetweenRuns = 2 << 20;  // of the process's own memory
 
 std::size_t bytes_of_batch(const TensorMap& arrays) {
   std::size_t bytes = 0;
@@ -25,7 +25,8 @@ void find_largest_batch(const Samples& samples, Stacks stacks, TensorMap& larges
   if (!samples) return;
   samples(stacks, [&](const Batch& batch) {
     if (bytes_of_batch(batch.arrays) <= bytes_of_batch(largest)) return;
-    for (const auto& [name, array] : batch.arrays) largest[name] = Tensor(array.dtype(), array.shape(), nullptr);
+    for (const auto& [name, array] : batch.arrays)
+      largest[name] = Tensor(array.dtype(), array.shape(), nullptr);
   });
 }
 
@@ -43,7 +44,8 @@ void require_memory(const Graph& graph, std::span<const Annotation> layers, cons
   std::size_t largest = 0;
   std::string reason = "running the model";
   for (const Annotation& annotation : layers) {
-    for (const Weight& weight : annotation.layer.weights) lasting += kBytesForEachOutput * weight.layout.rows();
+    for (const Weight& weight : annotation.layer.weights)
+      lasting += kBytesForEachOutput * weight.layout.rows();
     const std::size_t bytes = sizeof(float) * annotation.layer.weight_count();
     if (bytes <= largest) continue;
     largest = bytes;
@@ -52,8 +54,15 @@ void require_memory(const Graph& graph, std::span<const Annotation> layers, cons
   // A pass may find a weight's codes beside its floats. Encoding holds it, its transpose and its codes.
   const Tuner::Needs algorithms = tuner.needs(layers);
   const std::size_t passing = least_pass_bytes(graph, batch) + std::max(largest / 2, algorithms.watching);
-  const std::size_t needed = fixed_memory(/*exactly=*/true) + lasting + std::max(passing, algorithms.rounding);
+  const std::size_t needed =
+      fixed_memory(/*exactly=*/true) + lasting + std::max(passing, algorithms.rounding);
   if (needed > memory_limit()) refuse_memory_limit(memory_limit(), needed + kSpreadBetweenRuns, reason);
+}
+
+void require_memory_to_search(const Graph& graph, Workspace& workspace) {
+  if (memory_limit() == 0) return;
+  require_memory(graph, annotate(graph, Plan(), false).layers, Tuner(graph, nullptr, workspace), nullptr,
+                 nullptr, workspace.pool.threads());
 }
 
 }  // namespace bitwright

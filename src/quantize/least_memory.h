@@ -10,4 +10,7 @@ namespace bitwright {
 void require_memory(const Graph& graph, std::span<const Annotation> layers, const Tuner& tuner,
                     const Samples& calibration, const Samples& evaluation, int threads);
 
+/// The same for what any search of the graph must hold, whatever its samples and the formats that it tries.
+void require_memory_to_search(const Graph& graph, Workspace& workspace);
+
 }  // namespace bitwright

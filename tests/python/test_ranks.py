@@ -91,12 +91,16 @@ pattern = "conv"
 weights = "int8"
 activations = { format = "uint8", per = "tensor" }
 observer = "percentile"
+algorithms = ["smoothquant", "gptq", "bias_correction"]
 """
 
 
 @pytest.mark.parametrize(
     "plan",
-    ["mixed", *(pytest.param(each, marks=pytest.mark.slow) for each in ["int8-static", "cadence/default"])],
+    [
+        "mixed",
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ["int8", "int8-static", "cadence/default"]),
+    ],
 )
 def test_calibration_gives_one_file_on_any_number_of_ranks(cli, start, tmp_path, plan):
     if plan == "mixed":
@@ -111,13 +115,70 @@ def test_calibration_gives_one_file_on_any_number_of_ranks(cli, start, tmp_path,
         assert (json.loads(printed), out.read_bytes()) == alone
 
 
+@pytest.fixture
+def search(small):
+    """The file that a search by size writes, and its words."""
+    folder, words = small
+    chain(folder / "model.onnx", "abcde", width=64)
+    np.savez(folder / "calib.npz", x=normal(32, 64) + 1)
+    return words[-1], [*words[:3], *words[-2:], "--budget", "sqnr=22", "--minimize", "size", "--json"]
+
+
+def test_a_search_by_size_gives_one_file_on_any_number_of_ranks(cli, start, search):
+    out, words = search
+    alone = json.loads(cli("quantize", *words).stdout), out.read_bytes()
+    for ranks in (2, 3):
+        out.unlink()
+        printed, _ = finish(start(*[words] * ranks))
+        assert (json.loads(printed), out.read_bytes()) == alone
+
+
+@pytest.mark.slow
+def test_ranks_resume_the_search_of_one_process(cli, start, search):
+    out, words = search
+    checkpoint = out.parent / "job.checkpoint"
+    words += ["--checkpoint", checkpoint]
+    cli("quantize", *words)
+    alone = out.read_bytes()
+    out.unlink()
+    os.truncate(checkpoint, checkpoint.stat().st_size // 2)
+    finish(start(words, words, words))
+    assert out.read_bytes() == alone
+
+
+@pytest.mark.slow
+def test_a_budget_that_cannot_be_met_gives_status_3(start, search):
+    out, words = search
+    words[words.index("sqnr=22")] = "sqnr=300"
+    assert len(own_errors(finish(start(words, words), status=3)[1])) == 1
+    assert not out.exists()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("start")
+def test_a_search_across_two_network_namespaces(cli, executable, search):
+    probe = ["unshare", "--map-root-user", "--net", "ip", "link", "add", "type", "veth"]
+    if subprocess.run(["env", *probe], capture_output=True, check=False).returncode != 0:
+        pytest.skip("needs network namespaces")
+    out, words = search
+    cli("quantize", *words)
+    alone = out.read_bytes()
+    out.unlink()
+    command = [Path(__file__).parents[2] / "scripts" / "two-hosts.sh", executable, "quantize", *words]
+    done = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, timeout=PATIENCE, check=False
+    )
+    assert done.returncode == 0, done.stderr
+    assert out.read_bytes() == alone
+
+
 def test_more_ranks_than_samples_and_only_the_first_writes(cli, start, small):
     folder, words = small
     np.savez(folder / "calib.npz", x=normal(1, 32))
     cli("quantize", *words[:-1], folder / "alone.onnx")
     elsewhere = [*words[:-1], folder / "absent" / "q.onnx", "--report", folder / "out" / "other.html"]
     printed, _ = finish(start([*words, "--report", folder / "out" / "q.html"], elsewhere, elsewhere))
-    assert printed.count("Wrote") == 1
+    assert printed.count("with the plan") == 1
     assert sorted(path.name for path in (folder / "out").iterdir()) == ["q.html", "q.onnx"]
     assert (folder / "out" / "q.onnx").read_bytes() == (folder / "alone.onnx").read_bytes()
     assert read_figures(folder / "out" / "q.html")["calibrationSamples"] == 1

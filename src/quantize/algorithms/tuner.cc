@@ -81,7 +81,10 @@ class Tuner::State {
       const std::size_t rounding =
           rounding_bytes(annotation.layer.weight_count(), has_products ? view->depth() : 0, copies,
                          workspace_.pool.threads());
+      // A message is copied several times on its way to the other ranks.
+      constexpr std::size_t kCopiesOfMessage = 6;
       needs.watching = std::max(needs.watching, sums);
+      if (workspace_.ranks.size() > 1) needs.rounding = std::max(needs.rounding, kCopiesOfMessage * sums);
       needs.rounding = std::max(needs.rounding,
                                 rounding + (algorithms.smooths() ? 4 * InputSums::bytes(*view, false) : 0));
     }

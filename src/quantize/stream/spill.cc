@@ -17,7 +17,8 @@ class Spill::Store {
   // A tensor's bytes in memory or in the file.
   class Piece {
    public:
-    Piece(std::shared_ptr<Store> store, const Tensor& tensor) : store_(std::move(store)), type_(type_of(tensor)) {
+    Piece(std::shared_ptr<Store> store, const Tensor& tensor)
+        : store_(std::move(store)), type_(type_of(tensor)) {
       const std::scoped_lock lock(store_->mutex_);
       bytes_ = tensor.byte_size();
       if (bytes_ == 0 || (memory_limit() == 0 && bytes_ <= store_->allowance_)) {
@@ -35,7 +36,8 @@ class Spill::Store {
         store_->allowance_ += bytes_;
       } else {
         // A file system that cannot do this keeps the room until the file is closed.
-        fallocate(store_->descriptor_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset_, static_cast<off_t>(bytes_));
+        fallocate(store_->descriptor_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset_,
+                  static_cast<off_t>(bytes_));
       }
     }
 
@@ -43,7 +45,8 @@ class Spill::Store {
       if (copy_) return *copy_;
       Tensor tensor(type_.dtype, type_.shape);
       store_->transfer("read", bytes_, [&](std::size_t done) {
-        return pread(store_->descriptor_, tensor.bytes() + done, bytes_ - done, offset_ + static_cast<off_t>(done));
+        return pread(store_->descriptor_, tensor.bytes() + done, bytes_ - done,
+                     offset_ + static_cast<off_t>(done));
       });
       return tensor;
     }
@@ -56,7 +59,8 @@ class Spill::Store {
     off_t offset_ = 0;
   };
 
-  Store(std::filesystem::path folder, std::size_t allowance) : folder_(std::move(folder)), allowance_(allowance) {}
+  Store(std::filesystem::path folder, std::size_t allowance)
+      : folder_(std::move(folder)), allowance_(allowance) {}
   Store(const Store&) = delete;
   Store& operator=(const Store&) = delete;
   ~Store() {
@@ -67,7 +71,8 @@ class Spill::Store {
 
  private:
   [[noreturn]] void fail_to(std::string_view verb, int error) const {
-    fail("cannot {} a temporary file in {}: {}", verb, folder_.string(), std::generic_category().message(error));
+    fail("cannot {} a temporary file in {}: {}; set TMPDIR to a folder with room", verb, folder_.string(),
+         std::generic_category().message(error));
   }
 
   void open_file() {
@@ -83,7 +88,8 @@ class Spill::Store {
     if (descriptor_ < 0) open_file();
     const off_t offset = end_;
     transfer("write", tensor.byte_size(), [&](std::size_t done) {
-      return pwrite(descriptor_, tensor.bytes() + done, tensor.byte_size() - done, offset + static_cast<off_t>(done));
+      return pwrite(descriptor_, tensor.bytes() + done, tensor.byte_size() - done,
+                    offset + static_cast<off_t>(done));
     });
     end_ += static_cast<off_t>(tensor.byte_size());
     return offset;
@@ -109,7 +115,8 @@ Spill::Spill(std::filesystem::path folder, std::size_t memory_bytes)
     : store_(std::make_shared<Store>(std::move(folder), memory_bytes)) {}
 
 Constant Spill::keep(const Tensor& tensor) {
-  return {type_of(tensor), [piece = std::make_shared<const Store::Piece>(store_, tensor)] { return piece->load(); }};
+  return {type_of(tensor),
+          [piece = std::make_shared<const Store::Piece>(store_, tensor)] { return piece->load(); }};
 }
 
 KeptTensors Spill::keep(const TensorMap& tensors) {
