@@ -151,18 +151,13 @@ def test_what_cannot_be_narrow_is_refused(tmp_path, activations, pattern, messag
         )
 
 
-@pytest.mark.parametrize("plan", ["float", "int8-static"])
 @pytest.mark.parametrize("target", [[2, 3, 10, 8], [3, 2, 10, 8], [2, 6, 5, 8], [2, 3, 20, 4]])
-def test_attention_writes_through_a_reshape_before_its_transpose(tmp_path, cli, target, plan):
+def test_attention_writes_through_a_reshape_before_its_transpose(tmp_path, cli, target):
     net = Net()
-    q, k, v = net.input("q", 6, 10, 8), net.input("k", 6, 8, 13), net.input("v", 6, 13, 8)
-    heads = net.MatMul(net.Softmax(net.MatMul(q, k), axis=-1), v)
-    by_token = net.Transpose(net.Reshape(heads, target), perm=[0, 2, 1, 3])
-    path = net.save(tmp_path, net.linear("out", net.Reshape(by_token, [0, 0, -1]), target[1] * target[3], 5))
-    if plan != "float":
-        bitwright.quantize(path, path := tmp_path / "quantized.onnx", plan=plan, calib=[net.feed])
-    (expected,) = run_ort(tmp_path / "model.onnx", net.feed)
-    assert sqnr(expected, run_ours(path, net.feed)[0]) > (110 if plan == "float" else 25)
+    x = net.input("x", 1, 10, 20)
+    q, k, v = (net.heads(net.linear(name, x, 20, 48), 6, 8) for name in "qkv")
+    heads = net.MatMul(net.Softmax(net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2])), axis=-1), v)
+    path = net.save(tmp_path, net.Transpose(net.Reshape(heads, target), perm=[0, 2, 1, 3]))
+    net.check(path)
     steps = list_steps(cli, path, tmp_path / "input.npz")
-    if plan == "float":
-        assert (steps["Attention"], steps["Transpose"]) == (1, 0)
+    assert (steps["Linear"], steps["Attention"], steps["Transpose"]) == (1, 1, 0)

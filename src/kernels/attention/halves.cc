@@ -18,6 +18,22 @@ namespace {
   });
 }
 
+#if HWY_TARGET == HWY_AVX3
+// AVX-512 BF16 rounds two vectors in one instruction, which Highway's target does not promise. It takes
+// denormals as zero, as that CPU's product would.
+[[gnu::flatten]] void to_bf16_in_hardware(const float* x, std::int16_t* halves, Index n) {
+  Index i = 0;
+  for (; i + 2 * kLanes <= n; i += 2 * kLanes) {
+    __m512i both;
+    asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(both) : "v"(load(x + i + kLanes).raw), "v"(load(x + i).raw));
+    _mm512_storeu_si512(halves + i, both);
+  }
+  to_bf16(x + i, halves + i, n - i);
+}
+#else
+constexpr auto to_bf16_in_hardware = to_bf16;
+#endif
+
 void round_in_place(float* x, Index n) {
   for (Index i = 0; i < n; i += kLanes) store(nearest_bf16(load(x + i)), x + i);
 }
@@ -56,20 +72,25 @@ HWY_INLINE Floats load_integers(const float* sums) { return to_floats(hn::BitCas
   return hn::GetLane(hn::BitCast(kFloats, hn::MaxOfLanes(kInts, largest)));
 }
 
-void add_sums(const float* sums, const float* scale, bool accumulate, float* results, Index n) {
+void add_sums(const float* sums, float scale, bool accumulate, float* results, Index n) {
   for (Index i = 0; i < n; i += kLanes) {
-    const Floats values = scale != nullptr ? hn::Mul(load_integers(sums + i), splat(*scale)) : load(sums + i);
+    const Floats values = hn::Mul(load_integers(sums + i), splat(scale));
     store(accumulate ? hn::Add(load(results + i), values) : values, results + i);
   }
 }
 
 constexpr HalfKernels kKernels = {to_bf16,      round_in_place, to_codes, interleave,
                                   scale_scores, weigh,          add_sums};
+constexpr HalfKernels kBf16Kernels = {to_bf16_in_hardware, round_in_place, to_codes, interleave,
+                                      scale_scores,        weigh,          add_sums};
 
 }  // namespace
 }  // namespace bitwright::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-const bitwright::HalfKernels& bitwright::half_kernels(Isa isa) { return BITWRIGHT_COPY_FOR(isa, kKernels); }
+const bitwright::HalfKernels& bitwright::half_kernels(Isa isa) {
+  return includes(isa, Isa::avx512_bf16) ? BITWRIGHT_COPY_FOR(isa, kBf16Kernels)
+                                         : BITWRIGHT_COPY_FOR(isa, kKernels);
+}
 #endif

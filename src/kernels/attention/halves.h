@@ -19,8 +19,8 @@ struct HalfKernels {
   void (*scale_scores)(float* scores, float row_scale, const float* key_scales, Index n);
   /// probabilities *= scales. Returns the largest, or NaN if there is one.
   float (*weigh)(float* probabilities, const float* scales, Index n);
-  /// results = sums, or with `accumulate` += sums. With a scale, the sums are int32.
-  void (*add_sums)(const float* sums, const float* scale, bool accumulate, float* results, Index n);
+  /// results = sums * scale, or with `accumulate` += that. The sums are int32.
+  void (*add_sums)(const float* sums, float scale, bool accumulate, float* results, Index n);
 };
 
 const HalfKernels& half_kernels(Isa isa);

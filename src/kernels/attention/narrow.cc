@@ -109,10 +109,10 @@ void NarrowProducts::pack_values(RightMatrix<float> values, std::byte* scratch) 
 }
 
 void NarrowProducts::multiply(Index rows, const std::byte* panel, Index columns, Index depth,
-                              RowsOf<float> sums, std::byte* scratch) const {
+                              RowsOf<float> sums, bool accumulate, std::byte* scratch) const {
   kernel_->multiply({scratch + layout_.rows, row_lanes_ * kLaneBytes, rows, panel,
                      std::min(kernel_->panel_width, columns), pairs(depth),
-                     reinterpret_cast<std::byte*>(sums.data), sums.stride * kLaneBytes, false});
+                     reinterpret_cast<std::byte*>(sums.data), sums.stride * kLaneBytes, accumulate});
 }
 
 void NarrowProducts::score(RowsOf<const float> queries, Strip strip, RowsOf<float> scores,
@@ -122,7 +122,7 @@ void NarrowProducts::score(RowsOf<const float> queries, Strip strip, RowsOf<floa
   for (Index key = 0; key < strip.keys; key += kernel_->panel_width) {
     multiply(strip.rows,
              scratch + layout_.keys + (strip.first_key + key) * pairs(size_.key_size) * kLaneBytes,
-             strip.keys - key, size_.key_size, {scores.data + key, scores.stride}, scratch);
+             strip.keys - key, size_.key_size, {scores.data + key, scores.stride}, false, scratch);
   }
   for (Index i = 0; format_ != nullptr && i < strip.rows; ++i) {
     halves_->scale_scores(scores.row(i), scales[i], floats_at(scratch, layout_.key_scales) + strip.first_key,
@@ -150,11 +150,15 @@ void NarrowProducts::add_values(RowsOf<float> probabilities, Strip strip, RowsOf
   for (Index first = 0; first < size_.value_size; first += width) {
     const Index lane = first * pairs(size_.keys) + strip.first_key / 2 * width;
     const Index columns = std::min(width, size_.value_size - first);
-    multiply(strip.rows, scratch + layout_.values + lane * kLaneBytes, columns, strip.keys, sums, scratch);
-    for (Index i = 0; i < strip.rows; ++i) {
-      halves_->add_sums(sums.row(i), format_ != nullptr ? &scales[i] : nullptr, strip.first_key > 0,
-                        results.row(i) + first, columns);
+    const std::byte* const panel = scratch + layout_.values + lane * kLaneBytes;
+    if (format_ == nullptr) {
+      multiply(strip.rows, panel, columns, strip.keys, {results.data + first, results.stride},
+               strip.first_key > 0, scratch);
+      continue;
     }
+    multiply(strip.rows, panel, columns, strip.keys, sums, false, scratch);
+    for (Index i = 0; i < strip.rows; ++i)
+      halves_->add_sums(sums.row(i), scales[i], strip.first_key > 0, results.row(i) + first, columns);
   }
 }
 

@@ -55,7 +55,7 @@ class NarrowProducts {
   float round(const float* values, Index stride, Index n, Index row, std::byte* scratch) const;
   std::int16_t* row_at(Index row, std::byte* scratch) const;
   void multiply(Index rows, const std::byte* panel, Index columns, Index depth, RowsOf<float> sums,
-                std::byte* scratch) const;
+                bool accumulate, std::byte* scratch) const;
 
   const GemmKernel* kernel_;
   const HalfKernels* halves_;

@@ -163,7 +163,7 @@ void emit_split_operand(Editor& editor, const KnownTypes& types, const Node& att
   const Node* const split = editor.sole_reader(reshape.outputs[0]);
   const auto heads = types.find(attention.outputs[0]);
   if (split == nullptr || split->op != "SplitOperand" || spec.output_order != Shape{0, 2, 1, 3} ||
-      spec.result_shape || heads == types.end())
+      heads == types.end())
     return;
   spec.split_depth = split->get<Index>("depth", 0);
   if (heads->second.shape[2].value_or(0) * heads->second.shape[3].value_or(0) != spec.split_depth) return;
@@ -186,6 +186,9 @@ void fuse_attention(Editor& editor, const KnownTypes& types) {
 
 void read_attention_in_place(Editor& editor, const KnownTypes& types) {
   editor.for_each_node([&](const Node& node) {
+    if (const AttentionSpec* const spec = attention_spec(node)) write_through_reshape(editor, node, *spec);
+  });
+  editor.for_each_node([&](const Node& node) {
     if (attention_spec(node) == nullptr) return;
     AttentionSpec spec = *attention_spec(node);
     Node reading = node;
@@ -200,9 +203,6 @@ void read_attention_in_place(Editor& editor, const KnownTypes& types) {
 }
 
 void fuse_attention_outputs(Editor& editor, const KnownTypes& types) {
-  editor.for_each_node([&](const Node& node) {
-    if (const AttentionSpec* const spec = attention_spec(node)) write_through_reshape(editor, node, *spec);
-  });
   editor.for_each_node([&](const Node& node) {
     const AttentionSpec* const spec = attention_spec(node);
     const Node* const reshape = spec != nullptr ? editor.sole_reader(node.outputs[0], "Reshape") : nullptr;
