@@ -47,8 +47,16 @@ void pack_panels(const GemmKernel& kernel, RightMatrix<float> source, Index colu
   }
 }
 
-// Into the second-level cache.
-void prefetch(const float* values, Index n) {
+// Not for operands that are still in the cores' caches, nor for long heads, whose arithmetic hides their
+// trip.
+bool prefetching_pays(const AttentionSize& size, Index key_block, int threads) {
+  const Index floats = size.queries * size.key_size + size.keys * (size.key_size + size.value_size);
+  return size.queries > kMostLoneQueries && size.keys <= key_block / 2 &&
+         size.heads * floats * kFloatBytes > threads * static_cast<Index>(cache_sizes().l2 / 2);
+}
+
+// Into the second-level cache. GCC drops a call of a function that only prefetches, so those are inlined.
+[[gnu::always_inline]] inline void prefetch(const float* values, Index n) {
   for (Index i = 0; i < n; i += kLineFloats) __builtin_prefetch(values + i, 0, 2);
 }
 
@@ -167,13 +175,13 @@ class Attention::Task {
 
   // A head's rows are short and far apart, which no CPU foresees, and half were written by another core. So
   // each query fetches its own row of the output, and that row of the next head's Q, K and V.
-  void prefetch_query(Index query) const {
+  [[gnu::always_inline]] void prefetch_query(Index query) const {
     prefetch(next_->queries.row(query), size_.key_size);
     if (!options_.code_scaling)
       prefetch(reinterpret_cast<const float*>(head_.output.row(query)), size_.value_size);
   }
 
-  void prefetch_key(Index key) const {
+  [[gnu::always_inline]] void prefetch_key(Index key) const {
     if (key >= size_.keys) return;
     if (next_->keys.depth_stride == 1) prefetch(next_->keys.from_column(key).data, size_.key_size);
     if (next_->values.column_stride == 1)
@@ -370,8 +378,7 @@ Attention::Workspace Attention::workspace(std::byte* scratch, int thread) const 
 void Attention::run(FunctionRef<AttentionHead(Index)> head_at, const AttentionOptions& options,
                     ThreadPool& pool, std::byte* scratch) const {
   for (int thread = 0; thread < threads_; ++thread) *workspace(scratch, thread).packed = {};
-  // Longer heads hide their operands' trip, and would push them out of the cache again.
-  const bool prefetches = size_.queries > kMostLoneQueries && size_.keys <= key_block_ / 2;
+  const bool prefetches = prefetching_pays(size_, key_block_, threads_);
   pool.run(size_.heads * blocks_, [&](Index task, int thread) {
     const Index head = task / blocks_;
     const AttentionHead next = prefetches ? head_at(std::min(head + 1, size_.heads - 1)) : AttentionHead();
