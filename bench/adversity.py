@@ -13,6 +13,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -22,11 +23,20 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import onnx
-from report import cpu_name, print_table
 
 import bitwright
+from report import cpu_name, print_table
 
 TINY = np.float32(1e-40)
+# The presets take only layers that have a role in a transformer.
+TENSTORRENT_PLAN = """
+[[rule]]
+pattern = "linear"
+weights = { format = "bf16", packer = "host" }
+activations = { format = "bf16", packer = "host" }
+outputs = "bf16"
+arithmetic = { device = "blackhole", fidelity = "hifi2", accumulator = "f32", k_block = 256 }
+"""
 Floats = npt.NDArray[np.float32]
 Run = Callable[[], object]
 
@@ -54,9 +64,13 @@ def node_run(op: str, x: Floats, *others: Floats, plan: str | None = None, **att
 def denormal_cases(size: np.float32) -> Iterator[tuple[str, Run]]:
     rows, weights = normal(64, 512), normal(512, 512)
     image, filters = normal(1, 32, 32, 32), normal(32, 32, 3, 3)
-    for plan in ("float", "int8", "int16", "int4", "bf16", "mxfp8", "nvfp4", "tenstorrent/default"):
-        yield f"{plan} linear, inputs", node_run("MatMul", rows * size, weights, plan=plan)
-        yield f"{plan} linear, weights", node_run("MatMul", rows, weights * size, plan=plan)
+    plans = {plan: plan for plan in ("float", "int8", "int16", "int4", "bf16", "mxfp8", "nvfp4")}
+    with tempfile.TemporaryDirectory() as folder:
+        plans["Tenstorrent"] = f"{folder}/plan.toml"
+        Path(plans["Tenstorrent"]).write_text(TENSTORRENT_PLAN, encoding="utf-8")
+        for name, plan in plans.items():
+            yield f"{name} linear, inputs", node_run("MatMul", rows * size, weights, plan=plan)
+            yield f"{name} linear, weights", node_run("MatMul", rows, weights * size, plan=plan)
     for plan in ("float", "int8"):
         yield f"{plan} Conv, inputs", node_run("Conv", image * size, filters, plan=plan)
         yield f"{plan} Conv, weights", node_run("Conv", image, filters * size, plan=plan)

@@ -32,7 +32,7 @@ fetch_arm_libraries() (
 
 build_for_arm() {
   fetch_arm_libraries
-  cmake -S . -B "$arm" -G Ninja --log-level=WARNING -DBITWRIGHT_TESTS=ON \
+  cmake -S . -B "$arm" -G Ninja --log-level=WARNING -DBITWRIGHT_TESTS=ON -DBITWRIGHT_MPI=OFF \
     -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
     -DCMAKE_FIND_ROOT_PATH="$arm/root" -DCMAKE_FIND_ROOT_PATH_MODE_{INCLUDE,LIBRARY,PACKAGE}=ONLY \
     -DCMAKE_CXX_FLAGS="-idirafter $arm/root/usr/include/aarch64-linux-gnu"
