@@ -27,11 +27,11 @@ from pathlib import Path
 import decoders
 import models
 import numpy as np
-from report import cpu_name, note
 from results import Comparison, Results, Side
 from samples import Array
 
 import bitwright
+from report import cpu_name, note
 
 WINDOW = 512  # tokens; llama-perplexity scores the second half of each
 LLAMA_SETTINGS = ["-fa 0", "-fa 1"]
@@ -121,26 +121,11 @@ class Llama:
 
     def perplexity(self, model: Path, text: Path, windows: int) -> tuple[float, str]:
         """With the instruction sets that its build uses."""
-        options = [
-            "-m",
-            model,
-            "-t",
-            self._threads,
-            "-f",
-            text,
-            "-c",
-            WINDOW,
-            "-b",
-            WINDOW,
-            "--chunks",
-            windows,
-        ]
-        done = self.run("llama-perplexity", *options)
+        sizes = ["-c", WINDOW, "-b", WINDOW, "--chunks", windows]
+        done = self.run("llama-perplexity", "-m", model, "-t", self._threads, "-f", text, *sizes)
         log = done.stdout + done.stderr
-        features = re.findall(r"\b(AVX\w*|NEON|DOTPROD|MATMUL_INT8) = 1", log)
-        return float(re.findall(r"Final estimate: PPL = ([\d.]+)", log)[0]), " ".join(
-            features
-        ) or "no AVX or NEON"
+        features = " ".join(re.findall(r"\b(AVX\w*|NEON|DOTPROD|MATMUL_INT8) = 1", log))
+        return float(re.findall(r"Final estimate: PPL = ([\d.]+)", log)[0]), features or "no AVX or NEON"
 
     def tokens(self, model: Path, text: Path) -> list[int]:
         return list(

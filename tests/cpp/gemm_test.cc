@@ -195,9 +195,11 @@ TEST(Gemm, SumsOfInt16RowsAreExactBeyondInt32) {
       QuantizedWeights weights = random_weights(random, size, size.depth, random.coin(), false);
       if (trial == 0) std::ranges::fill(weights.codes, -128);
       if (trial > 0) std::ranges::generate(codes, [&] { return random.integer(-32768, 32767); });
-      const Scaling scaling{0.5F, static_cast<int>(random.integer(-32768, 32767))};
+      // Short sums with neither of these stay in int32.
+      const Scaling scaling{0.5F, trial % 4 < 3 ? 0 : static_cast<int>(random.integer(-32768, 32767))};
+      const bool has_bias = trial % 3 == 2;
       std::vector<std::int32_t> bias(size.columns);
-      std::ranges::generate(bias, [&] { return random.integer(INT32_MIN, INT32_MAX); });
+      if (has_bias) std::ranges::generate(bias, [&] { return random.integer(INT32_MIN, INT32_MAX); });
       std::vector<float> expected;
       for (Index i = 0; i < size.rows * size.columns; ++i) {
         const Index column = i % size.columns;
@@ -210,8 +212,10 @@ TEST(Gemm, SumsOfInt16RowsAreExactBeyondInt32) {
       }
       const Fenced<std::int16_t> a(codes);
       const PackedWeights packed(weights, *kernel, LeftType::words);
-      const Product product{
-          {a.bytes(), DType::i16, size.depth, nullptr, &scaling}, &packed, {}, {.integer_bias = bias.data()}};
+      const Product product{{a.bytes(), DType::i16, size.depth, nullptr, &scaling},
+                            &packed,
+                            {},
+                            {.integer_bias = has_bias ? bias.data() : nullptr}};
       ASSERT_EQ(multiply<float>(*kernel, size, product, 1 + trial % 3), expected);
     }
   }

@@ -104,7 +104,7 @@ TEST(Nibbles, AreChosenOnlyForBlocksThatFitAndTakeFiveBitsEach) {
                            32};
   const auto chosen = [&](LeftType left) { return &PackedWeights::choose_kernel(weights, left); };
   ASSERT_NE(chosen(LeftType::codes)->nibbles, nullptr);
-  EXPECT_EQ(PackedWeights(weights, *chosen(LeftType::codes)).nibbles()->bytes(), 64 * (1024 * 5 / 8 + 4));
+  EXPECT_EQ(PackedWeights(weights, *chosen(LeftType::codes)).nibbles()->bytes(), 64 * (1024 * 5 / 8 + 8));
   EXPECT_EQ(chosen(LeftType::words)->nibbles, nullptr);
   weights.codes.back() = 8;
   EXPECT_EQ(chosen(LeftType::codes)->nibbles, nullptr);

@@ -81,8 +81,9 @@ def test_a_packed_projection_and_reversed_rows_are_read_in_place():
     assert sqnr(reference(q, k, v, causal=True), bitwright.attention(q, k, v, causal=True)) >= 105
 
 
-def test_one_token_against_a_cache_sees_all_of_it():
-    q, k, v = operands(queries=600, keys=600, heads=6, key_heads=2, batch=1)
+@pytest.mark.parametrize("size", [24, 64, 150])
+def test_one_token_against_a_cache_sees_all_of_it(size):
+    q, k, v = operands(queries=600, keys=600, heads=6, key_heads=2, batch=1, size=size)
     last = bitwright.attention(q[:, :, -1:], k, v, causal=True)
     assert sqnr(reference(q[:, :, -1:], k, v), last) >= 105
 

@@ -142,7 +142,7 @@ FOR_WEIGHTS_ONLY = [
     '{format = "fp8_e4m3", block = [32, 32], scale = "pow2"}',
     '{format = "mxfp4", rounding = "stochastic", seed = 3}',
 ]
-PLANS = {"bf16": 16, "int16": 8, "int4": 5, "fp8": 8, "mxfp8": 8.25, "mxfp4": 4.25, "nvfp4": 4.5}
+PLANS = {"bf16": 16, "int16": 8, "int4": 5.25, "fp8": 8, "mxfp8": 8.25, "mxfp4": 4.25, "nvfp4": 4.5}
 
 
 def by_rows(rounding, x):

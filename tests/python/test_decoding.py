@@ -213,8 +213,8 @@ def test_other_sizes_are_not_taken_for_repeated_heads():
     assert sqnr(expected, bitwright.Session(model.SerializeToString()).run(None, feed)[0]) > 110
 
 
-@pytest.mark.parametrize(("plan", "least"), [("int8", 30), ("int4", 30)])
-def test_a_tied_output_layer_survives_huge_channels(tmp_path, plan, least):
+@pytest.mark.parametrize("plan", ["int16", "int8", "int8-static", "int4", "fp8", "mxfp8", "mxfp4", "nvfp4"])
+def test_a_tied_output_layer_survives_huge_channels(tmp_path, plan):
     """As in GPT-2: a channel of 200 beside others of 1, against a column of the table that hardly varies."""
     table = normal(300, 64) / 8
     table[:, 5] = 0
@@ -223,5 +223,5 @@ def test_a_tied_output_layer_survives_huge_channels(tmp_path, plan, least):
     net = Net()
     ids = net.input("ids", 1, 20, value=np.arange(20)[None])
     logits = net.MatMul(net.Add(net.Gather(net.constant(table), ids), offset), net.constant(table.T.copy()))
-    result = quantize(tmp_path, net.model(logits), {"ids": np.arange(20)[None]}, plan, least)
+    result = quantize(tmp_path, net.model(logits), {"ids": np.arange(20)[None]}, plan, least=30)
     assert result.count((300, 64)) == 1

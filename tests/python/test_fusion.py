@@ -227,7 +227,7 @@ def test_layers_of_different_formats_stay_apart(tmp_path, steps):
     assert steps(path)["Linear"] == 9
 
 
-def test_a_cache_is_kept_and_merging_copies_nothing_for_it(tmp_path, steps):
+def test_projections_before_a_cache_are_merged_and_only_the_values_copied_out(tmp_path, steps):
     net = Net()
     x = net.input("x", 1, TOKENS, 32, free=[1])
     tables = [net.input(name, TOKENS, 16, free=[0]) for name in ("cos", "sin")]
@@ -237,7 +237,7 @@ def test_a_cache_is_kept_and_merging_copies_nothing_for_it(tmp_path, steps):
     path = net.save(tmp_path, net.attend(q, k, v), k, v)
     net.check(path)
     ran = steps(path)
-    assert (ran["Linear"], ran["Slice"], ran["Split"]) == (2, 0, 0)
+    assert (ran["Linear"], ran["Slice"], ran["Split"]) == (1, 1, 0)
 
 
 def test_scaled_queries_are_merged(tmp_path, steps):

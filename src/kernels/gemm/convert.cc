@@ -70,12 +70,12 @@ std::uint32_t sum_magnitudes(const std::int8_t* codes, Index n) {
 
 void decode_panel(const std::int8_t* codes, const float* scales, const std::int32_t* zero_points,
                   float* values, Index width, Index steps) {
-  for (Index column = 0; column < width; column += kLanes) {
-    const Floats scale = load(scales + column);
-    const Ints zero_point = zero_points != nullptr ? load(zero_points + column) : hn::Zero(kInts);
-    for (Index i = column; i < steps * width; i += width) {
-      if (column == 0) fetch_ahead(codes + i);
-      store(hn::Mul(to_floats(hn::Sub(load(codes + i), zero_point)), scale), values + i);
+  for (; steps > 0; --steps, codes += width, values += width) {
+    fetch_ahead(codes);
+    for (Index i = 0; i < width; i += kLanes) {
+      const Ints centred =
+          zero_points != nullptr ? hn::Sub(load(codes + i), load(zero_points + i)) : load(codes + i);
+      store(hn::Mul(to_floats(centred), load(scales + i)), values + i);
     }
   }
 }

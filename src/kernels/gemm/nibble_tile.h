@@ -6,10 +6,10 @@
 //     static constexpr int kRows = 3, kVectors = 2;   // the tile; each place has an integer and a float sum
 //     static constexpr int kFewRows = 2;              // up to this many leave registers to unpack weights in
 //     static constexpr bool kHasShortSums = true;     // a lane of `sums` is two int16
-//     static constexpr int kLeftOffset = 0;           // what the product takes from each left code, if
-//     signed static Ints start(Ints left, Ints right);       // four uint8 by four int8, lane by lane static
-//     Ints add(Ints sums, Ints left, Ints right); static Ints widen(Ints sums);                   // to one
-//     int32 static Floats multiply_add(Floats a, Floats b, Floats c);
+//     static constexpr int kLeftOffset = 0;           // taken from each left code by a signed product
+//     static Ints add(Ints sums, Ints left, Ints right);   // four uint8 by four int8, lane by lane
+//     static Ints widen(Ints sums);                        // to one int32
+//     static Floats multiply_add(Floats a, Floats b, Floats c);
 //   };
 //
 // A few rows, as in decoding, unpack the weights in registers as they stream past. More rows share a chunk
@@ -37,12 +37,14 @@ class NibbleTiles {
   using Ints = typename Dot::Ints;
   using Floats = typename Dot::Floats;
   using Bytes = Lanes<std::uint8_t, sizeof(Ints)>;
+  using Words = Lanes<std::uint16_t, sizeof(Ints) / 2>;
   static constexpr int kVectors = Dot::kVectors;
   static constexpr Index kVectorBytes = sizeof(Ints);
   static constexpr Index kLanes = kVectorBytes / kLaneBytes;
   static constexpr Index kLineBytes = kVectors * kVectorBytes;
   static constexpr Index kCacheLineBytes = 64;
   static constexpr Index kBufferBytes = 16384;  // half of the smallest first-level cache in use
+  static constexpr Index kHeadLines = Dot::kHasShortSums ? 2 : 1;  // of an unpacked group
   // Groups of 32 values have an unrolled loop of their own.
   static constexpr Index kUsualLines = 4;
   static constexpr Index kAnyLines = 0;
@@ -75,6 +77,7 @@ class NibbleTiles {
       scales_ = next_;
       next_line();
       if (zero_points_ == nullptr) return scales_;
+      prefetch_at(reinterpret_cast<std::uintptr_t>(zero_points_) + kLookAhead / 8);
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v, zero_points_ += kLanes) {
         const auto words = __builtin_convertvector(load<Lanes<std::uint8_t, kLanes>>(zero_points_),
@@ -82,6 +85,13 @@ class NibbleTiles {
         zeros_[v] = reinterpret_cast<Bytes>(__builtin_convertvector(words, Ints) * 0x01010101);
       }
       return scales_;
+    }
+
+    // Where the group's sums start.
+    [[gnu::always_inline]] Ints lift(int v) const {
+      if constexpr (!Dot::kHasShortSums) return Ints{};
+      return reinterpret_cast<Ints>(((reinterpret_cast<Words>(zeros_[v]) >> 8) - kMiddleNibble) *
+                                    kShortSumLift);
     }
 
     [[gnu::always_inline]] Ints weights(int half, int v) const {
@@ -106,8 +116,8 @@ class NibbleTiles {
     Bytes zeros_[kVectors];
   };
 
-  // Reads what `unpack` wrote: for each group its scales, and then its steps. Meanwhile it fetches the packed
-  // weights that come next.
+  // Reads what `unpack` wrote: for each group its scales, any lifts, and then its steps. Meanwhile it fetches
+  // the packed weights that come next.
   class Unpacked {
    public:
     Unpacked(const std::byte* lines, std::uintptr_t upcoming, Index upcoming_step)
@@ -116,8 +126,11 @@ class NibbleTiles {
     [[gnu::always_inline]] const std::byte* start_group() {
       prefetch_at(upcoming_);
       upcoming_ += upcoming_step_;
-      next_ += kLineBytes;
-      return next_ - kLineBytes;
+      next_ += kHeadLines * kLineBytes;
+      return next_ - kHeadLines * kLineBytes;
+    }
+    [[gnu::always_inline]] Ints lift(int v) const {
+      return Dot::kHasShortSums ? load<Ints>(next_ - kLineBytes + v * kVectorBytes) : Ints{};
     }
     [[gnu::always_inline]] Ints weights(int half, int v) const {
       return load<Ints>(next_ + half * kLineBytes + v * kVectorBytes);
@@ -151,8 +164,7 @@ class NibbleTiles {
         const Ints values = load<std::int32_t>(left + row * left_stride) - Ints{};
 #pragma GCC unroll 4
         for (int v = 0; v < kVectors; ++v) {
-          sums[row][v] = kStarts && half == 0 ? Dot::start(values, weights[v])
-                                              : Dot::add(sums[row][v], values, weights[v]);
+          sums[row][v] = Dot::add(kStarts && half == 0 ? source.lift(v) : sums[row][v], values, weights[v]);
         }
       }
     }
@@ -178,6 +190,11 @@ class NibbleTiles {
     }
   }
 
+  [[gnu::always_inline]] static Floats first_total(const NibbleProduct& job, float shift, int v) {
+    const Floats total = load<Floats>(job.offsets + v * kLanes) * shift;
+    return Dot::kHasShortSums ? total - load<Floats>(job.lifts + v * kLanes) : total;
+  }
+
   // Between the chunks of a long depth, the totals wait in the place of the results.
   template <int kRows, Index kLines, class Weights>
   [[gnu::noinline]] static void tile(const NibbleProduct& job, const Part& part, const Weights& weights) {
@@ -194,7 +211,7 @@ class NibbleTiles {
       const auto shift = static_cast<float>(Dot::kLeftOffset - terms[row].scaling.zero_point);
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
-        totals[row][v] = part.first_group == 0 ? load<Floats>(job.offsets + v * kLanes) * shift
+        totals[row][v] = part.first_group == 0 ? first_total(job, shift, v)
                                                : load<Floats>(results + row * stride + v * kLanes);
       }
     }
@@ -218,6 +235,10 @@ class NibbleTiles {
     for (; groups > 0; --groups) {
       __builtin_memcpy(target, source.start_group(), kLineBytes);
       target += kLineBytes;
+      if constexpr (Dot::kHasShortSums) {
+#pragma GCC unroll 4
+        for (int v = 0; v < kVectors; ++v, target += kVectorBytes) store(target, source.lift(v));
+      }
       for (Index line = 0; line < lines; ++line, source.next_line()) {
 #pragma GCC unroll 8
         for (int i = 0; i < 2 * kVectors; ++i, target += kVectorBytes)
@@ -230,7 +251,7 @@ class NibbleTiles {
   template <Index kLines>
   static void multiply_many_rows(const NibbleProduct& job) {
     const Index lines = job.lines_per_group;
-    const Index chunks = ceil_div(job.groups, kBufferBytes / ((2 * lines + 1) * kLineBytes));
+    const Index chunks = ceil_div(job.groups, kBufferBytes / ((2 * lines + kHeadLines) * kLineBytes));
     const Index chunk = ceil_div(job.groups, chunks);
     const Index tiles = ceil_div(job.rows, Dot::kRows);
     // The next chunk is spread over all the tiles, at most a cache line for each group.
@@ -275,7 +296,6 @@ struct PlainNibbleDot {
   static constexpr bool kHasShortSums = kShort;
   static constexpr int kLeftOffset = 0;
 
-  static Ints start(Ints left, Ints right) { return add(Ints{}, left, right); }
   static Ints add(Ints sums, Ints left, Ints right) {
     const auto codes = reinterpret_cast<Words>(left);
     const auto weights = reinterpret_cast<Words>(right);

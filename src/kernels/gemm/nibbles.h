@@ -3,8 +3,8 @@
 // The depth is taken in groups, which never span two blocks. A group's products are summed as integers, and
 // that sum is scaled and added to a float. Both sums stay in registers:
 //
-//   result = (sum over groups of (sum of code * weight) * block scale - row's zero point * offset) * row's
-//   scale
+//   total  = sum over groups of (sum of code * weight) * block scale
+//   result = (total - row's zero point * offset) * row's scale
 //
 // where a weight is its code less its zero point, and a column's offset is the sum of its scaled weights.
 //
@@ -26,6 +26,9 @@ struct QuantizedWeights;
 inline constexpr Index kNibblesPerLane = 8;
 /// Codes are stored from 0 to 15. This is the zero point of weights that have none.
 inline constexpr int kMiddleNibble = 8;
+/// Some kernels sum a group of 32 values in two halves of 16 bits. Each half's 16 products span less than
+/// 2^16, but not evenly about zero. So it starts at this, times its zero point less the middle code.
+inline constexpr int kShortSumLift = 16 * 255;
 
 /// Any number of rows by one panel, over the whole depth.
 struct NibbleProduct {
@@ -36,6 +39,7 @@ struct NibbleProduct {
   const std::byte* panel;
   const std::uint8_t* zero_points;  ///< [block][column]; null if all are the middle code
   const float* offsets;
+  const float* lifts;  ///< what the starts of short sums add to each column's total
   Index groups;
   Index lines_per_group;
   Index groups_per_block;
@@ -45,32 +49,20 @@ struct NibbleProduct {
 
 struct NibbleKernel {
   void (*multiply)(const NibbleProduct&);
-  /// A group is summed in two halves of 16 bits, which limits its length.
-  bool has_short_sums;
+  bool has_short_sums;  ///< see `kShortSumLift`
 };
 
 /// The GEMM kernels for such weights that `isa` can run, fastest first. They have no `multiply` of their own.
 std::vector<const GemmKernel*> nibble_kernels(Isa isa = active_isa());
 
-/// Weights as files hold them: each column is a run of codes, the earlier in the low half of a byte.
-struct NibbleMatrix {
-  Tensor codes;        ///< int4 or uint4 [column][k]
-  Tensor scales;       ///< float32 [column][block]
-  Tensor zero_points;  ///< uint8 [column][block], in terms of codes that were moved to run from 0 to 15
-  Index block = 0;
-
-  /// Whether the kernels take weights of these sizes. One block would gain nothing from them but memory, and
-  /// lose its exact sum.
-  static bool suits(Index depth, Index block);
-  /// Whether their sizes suit, and each block's codes and zero point fit in four bits.
-  static bool can_narrow(const QuantizedWeights& weights);
-  /// The same weights. Throws unless `can_narrow`.
-  static NibbleMatrix narrow(const QuantizedWeights& weights);
-};
-
 class NibbleWeights {
  public:
-  NibbleWeights(const NibbleMatrix& matrix, const GemmKernel& kernel);
+  /// Whether the kernels take weights of these sizes, and each block's codes and zero point fit in four bits.
+  /// One block would gain nothing from them but memory, and lose its exact sum.
+  static bool can_hold(const QuantizedWeights& weights);
+
+  /// Throws unless `can_hold`.
+  NibbleWeights(const QuantizedWeights& weights, const GemmKernel& kernel);
 
   /// Of memory.
   Index bytes() const;
@@ -82,17 +74,18 @@ class NibbleWeights {
 
  private:
   Index panel_bytes() const { return lines_ * kernel_->panel_width * kLaneBytes; }
-  void pack_column(const NibbleMatrix& matrix, Index column, std::uint32_t* lanes);
+  void pack_column(const QuantizedWeights& weights, Index column, std::uint32_t* lanes);
 
   const GemmKernel* kernel_;
   Index depth_;
   Index block_;
   Index blocks_;
   Index lines_;  // of a panel
-  Index group_ = 0;
+  Index group_;
   std::shared_ptr<std::byte> panels_;
   std::vector<std::uint8_t> zero_points_;  // [panel][block][column], or empty
   std::vector<float> offsets_;
+  std::vector<float> lifts_;
 };
 
 }  // namespace bitwright

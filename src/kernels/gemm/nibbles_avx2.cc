@@ -11,7 +11,7 @@ HWY_PUSH_ATTRIBUTES("avx2,fma")
 namespace bitwright {
 namespace {
 
-// 18 instructions for a group of 32 values in 8 columns.
+// 19 instructions for a group of 32 values in 8 columns.
 struct NibbleDot {
   using Ints = Lanes<std::int32_t, 8>;
   using Floats = Lanes<float, 8>;
@@ -28,7 +28,6 @@ struct NibbleDot {
     return reinterpret_cast<Ints>(sums);
   }
 
-  static Ints start(Ints left, Ints right) { return in_order(_mm256_maddubs_epi16(raw(left), raw(right))); }
   static Ints add(Ints sums, Ints left, Ints right) {
     return in_order(_mm256_add_epi16(raw(sums), _mm256_maddubs_epi16(raw(left), raw(right))));
   }

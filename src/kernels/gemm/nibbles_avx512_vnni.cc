@@ -23,7 +23,6 @@ struct NibbleDot {
 
   static __m512i raw(Ints lanes) { return reinterpret_cast<__m512i>(lanes); }
 
-  static Ints start(Ints left, Ints right) { return add(Ints{}, left, right); }
   static Ints add(Ints sums, Ints left, Ints right) {
     __m512i result = _mm512_dpbusd_epi32(raw(sums), raw(left), raw(right));
     asm volatile("" : "+v"(result));  // or GCC takes one sum at a time, and spills the operands

@@ -22,7 +22,6 @@ struct NibbleDot {
   static constexpr bool kHasShortSums = false;
   static constexpr int kLeftOffset = 0;
 
-  static Ints start(Ints left, Ints right) { return add(Ints{}, left, right); }
   static Ints add(Ints sums, Ints left, Ints right) {
     // With the intrinsic, GCC takes one sum at a time, and spills the operands.
     asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(left), "x"(right));

@@ -22,7 +22,6 @@ struct NibbleDot {
   static constexpr bool kHasShortSums = false;
   static constexpr int kLeftOffset = 128;
 
-  static Ints start(Ints left, Ints right) { return add(Ints{}, left, right); }
   static Ints add(Ints sums, Ints left, Ints right) {
     Ints centred;
     asm("eor %0.8b, %1.8b, %2.8b" : "=w"(centred) : "w"(left[0]), "w"(vdup_n_u8(0x80)));

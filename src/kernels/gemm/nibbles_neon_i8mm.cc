@@ -21,7 +21,6 @@ struct NibbleDot {
   static constexpr bool kHasShortSums = false;
   static constexpr int kLeftOffset = 0;
 
-  static Ints start(Ints left, Ints right) { return add(Ints{}, left, right); }
   static Ints add(Ints sums, Ints left, Ints right) {
     asm volatile("sudot %0.4s, %1.16b, %2.4b[0]" : "+w"(sums) : "w"(right), "w"(left[0]));
     return sums;

@@ -38,7 +38,12 @@ bool zero_points_fold(const QuantizedWeights& weights) {
   bool fits = true;
   for_each_block(weights, [&](std::span<const std::int8_t> codes, Scaling scaling) {
     if (scaling.zero_point == 0 || codes.empty()) return;
-    const auto [least, most] = std::ranges::minmax(codes);
+    std::int8_t least = INT8_MAX;
+    std::int8_t most = INT8_MIN;
+    for (const std::int8_t code : codes) {  // the compiler does not vectorize std::minmax
+      least = std::min(least, code);
+      most = std::max(most, code);
+    }
     fits &= least - scaling.zero_point >= -128 && most - scaling.zero_point <= 127;
   });
   return fits;
@@ -173,17 +178,11 @@ void PackedWeights::make_panel(const MadeWeights& weights, Index panel, float* b
   }
 }
 
-PackedWeights::PackedWeights(const NibbleMatrix& weights, const GemmKernel& kernel)
-    : PackedWeights(kernel, weights.codes.shape()[0], weights.codes.shape()[1], 0) {
-  left_type_ = LeftType::codes;
-  nibbles_ = std::make_shared<NibbleWeights>(weights, kernel);
-}
-
 PackedWeights::PackedWeights(QuantizedWeights weights, const GemmKernel& kernel, LeftType left)
     : PackedWeights(kernel, weights.columns, weights.depth, kernel.nibbles != nullptr ? 0 : 1) {
   left_type_ = left;
   if (kernel.nibbles != nullptr) {
-    nibbles_ = std::make_shared<NibbleWeights>(NibbleMatrix::narrow(weights), kernel);
+    nibbles_ = std::make_shared<NibbleWeights>(weights, kernel);
     return;
   }
   if (left == LeftType::words) {
@@ -245,7 +244,7 @@ bool PackedWeights::suits_integer_kernels(const QuantizedWeights& weights) {
 
 const GemmKernel& PackedWeights::choose_kernel(const QuantizedWeights& weights, LeftType left) {
   if (!is_coded(left)) return float_kernel();
-  if (left == LeftType::codes && NibbleMatrix::can_narrow(weights)) return *nibble_kernels().front();
+  if (left == LeftType::codes && NibbleWeights::can_hold(weights)) return *nibble_kernels().front();
   const std::vector<const GemmKernel*> kernels = gemm_kernels();
   return **std::ranges::find_if(kernels, [&](const GemmKernel* kernel) {
     if (left == LeftType::words) return kernel->lane == Lane::i16x2;

@@ -75,9 +75,8 @@ class PackedWeights {
   PackedWeights(const MadeWeights& weights, const GemmKernel& kernel, ThreadPool& pool,
                 Recycler* recycler = nullptr);
   /// Weights stay one byte each in memory. A kernel with wider lanes gets them decoded, a chunk at a time.
+  /// For one of `nibble_kernels()` they take half a byte.
   PackedWeights(QuantizedWeights weights, const GemmKernel& kernel, LeftType left = LeftType::codes);
-  /// Half a byte each, for one of `nibble_kernels()`. The constructor above takes those kernels too.
-  PackedWeights(const NibbleMatrix& weights, const GemmKernel& kernel);
 
   /// The fastest kernel for these weights.
   static const GemmKernel& choose_kernel(const QuantizedWeights& weights, LeftType left);
