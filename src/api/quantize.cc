@@ -64,12 +64,8 @@ bool is_quantized_node(const Node& node) {
 // The float model and the written file, side by side.
 class Evaluation {
  public:
-  /// `batches` are those that will be run, or empty if that is not known yet.
-  Evaluation(const Graph& source, Graph written, const Samples& batches, Workspace& workspace)
-      : source_(source),
-        reference_(source, batches, workspace),
-        written_(std::move(written), batches, workspace),
-        meters_(source.outputs.size()) {}
+  Evaluation(const Graph& source, Answers& reference, Answers& written)
+      : source_(source), reference_(reference), written_(written), meters_(source.outputs.size()) {}
 
   void run_reference(const Batch& batch) {
     const std::optional<std::string> suspicion = check_sample(batch);
@@ -106,8 +102,8 @@ class Evaluation {
 
  private:
   const Graph& source_;
-  Answers reference_;
-  Answers written_;
+  Answers& reference_;
+  Answers& written_;
   std::vector<AccuracyMeter> meters_;
   TensorMap expected_;
   TensorMap found_;
@@ -165,16 +161,17 @@ class Quantization {
     if (search_) plan_ = search_->plan();
     report_ = {.plan = plan_.name, .source_bytes = source_.file_bytes};
     page_.forget_batches();
-    {
-      const Model model = with_context(file_, [&] { return make_model(); });
-      trials_.ranks().disband();
-      with_context(output.string(), [&] { staging.emplace(output); });
-      report_progress("writing", 0, 0);
-      report_.output_bytes =
-          with_context(output.string(), [&] { return write_onnx(model, staging.value().file()); });
-    }
-    Model written = load_model(staging.value().file());
-    with_context(file_, [&] { evaluate(std::move(written.graph)); });
+    Model model = with_context(file_, [&] { return make_model(); });
+    const Samples batches = with_context(file_, [&] { return choose_measured_samples(); });
+    Answers reference = with_context(file_, [&] { return Answers(source_.graph, batches, workspace_); });
+    trials_.ranks().disband();
+    with_context(output.string(), [&] { staging.emplace(output); });
+    report_progress("writing", 0, 0);
+    report_.output_bytes =
+        with_context(output.string(), [&] { return write_onnx(model, staging.value().file()); });
+    model = {};
+    model = load_model(staging.value().file());
+    with_context(file_, [&] { evaluate(batches, reference, std::move(model.graph)); });
   }
 
   // Null if no plan is to be saved.
@@ -248,7 +245,7 @@ class Quantization {
     const auto read = [this](Stacks /*stacks*/, FunctionRef<void(const Batch&)> visit) {
       for_each_batch(*options_.eval, "checking", "evaluation", visit);
     };
-    return readable(*options_.eval, read, "checking", 1);
+    return readable(*options_.eval, read, "checking", Answers::runs_ahead(workspace_) ? 2 : 1);
   }
 
   // The data is read and checked, even if nothing needs it.
@@ -291,10 +288,10 @@ class Quantization {
     }
   }
 
-  void evaluate(Graph written) {
+  void evaluate(const Samples& batches, Answers& reference, Graph written) {
     report_progress("checking", 0, 0);
-    const Samples batches = choose_measured_samples();
-    Evaluation evaluation(source_.graph, std::move(written), batches, workspace_);
+    Answers answers(std::move(written), batches, workspace_);
+    Evaluation evaluation(source_.graph, reference, answers);
     if (batches) {
       batches(Stacks::split, [&](const Batch& batch) {
         if (sample_.empty()) sample_ = batch.arrays;

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from report_support import CALIB, MODEL, chain, read_figures
+from report_support import CALIB, EVAL, MODEL, chain, read_figures
 from support import normal
 
 MPIRUN = shutil.which("mpirun")
@@ -107,7 +107,7 @@ def test_calibration_gives_one_file_on_any_number_of_ranks(cli, start, tmp_path,
         plan = tmp_path / "plan.toml"
         plan.write_text(MIXED_PLAN)
     out = tmp_path / "out.onnx"
-    words = [MODEL, "-o", out, "--plan", plan, "--calib", CALIB, "--json"]
+    words = [MODEL, "-o", out, "--plan", plan, "--calib", CALIB, "--eval", EVAL, "--json"]
     alone = json.loads(cli("quantize", *words, "--threads", 1).stdout), out.read_bytes()
     for ranks in (2, 3):
         out.unlink()

@@ -3,35 +3,9 @@
 #include <unordered_set>
 
 #include "base/error.h"
+#include "quantize/stream/messages.h"
 
 namespace bitwright {
-namespace {
-
-Bytes message_of(std::span<const Constant> constants) {
-  ByteWriter writer;
-  writer.put(constants.size());
-  for (const Constant& constant : constants) {
-    const Tensor tensor = constant.load();
-    writer.put(tensor.dtype());
-    writer.put(tensor.shape());
-    writer.put(std::string_view(reinterpret_cast<const char*>(tensor.bytes()), tensor.byte_size()));
-  }
-  return writer.take();
-}
-
-std::vector<Constant> read_message(std::string_view message, Spill& spill) {
-  ByteReader reader(message);
-  std::vector<Constant> constants;
-  for (auto left = reader.get<std::size_t>(); left > 0; --left) {
-    const auto dtype = reader.get<DType>();
-    const auto shape = reader.get<Shape>();
-    const auto elements = reader.get<std::string>();
-    constants.push_back(spill.keep(Tensor(dtype, shape, elements.data())));
-  }
-  return constants;
-}
-
-}  // namespace
 
 const std::vector<Constant>& SharedResults::at(const std::string& key) const {
   const auto found = results_.find(key);
@@ -48,7 +22,8 @@ void SharedResults::put(const std::string& key, std::span<const Tensor> tensors)
 std::vector<std::size_t> SharedResults::missing(std::span<const std::string> keys) {
   std::vector<bool> is_missing;
   std::unordered_set<std::string_view> seen;
-  for (const std::string& key : keys) is_missing.push_back(seen.insert(key).second && !results_.contains(key));
+  for (const std::string& key : keys)
+    is_missing.push_back(seen.insert(key).second && !results_.contains(key));
   is_missing = on_any_rank(workspace_.ranks, is_missing);
   std::vector<std::size_t> places;
   for (std::size_t i = 0; i < keys.size(); ++i) {

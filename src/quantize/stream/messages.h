@@ -1,0 +1,13 @@
+// Tensors on their way to another rank.
+#pragma once
+
+#include "cluster/bytes.h"
+#include "quantize/stream/spill.h"
+
+namespace bitwright {
+
+/// It is never empty.
+Bytes message_of(std::span<const Constant> constants);
+std::vector<Constant> read_message(std::string_view message, Spill& spill);
+
+}  // namespace bitwright
