@@ -25,8 +25,8 @@ Json memory_json(const MemoryStats& stats) {
 void warn_if_over_limit(const MemoryStats& stats, std::vector<std::string>& warnings) {
   if (!stats.limit_bytes || stats.peak_bytes <= *stats.limit_bytes + *stats.limit_bytes / 20) return;
   warnings.push_back(fmt::format(
-      "resident memory reached {}, over the limit of {}; the data, the results and the values inside loops "
-      "and branches cannot be evicted",
+      "resident memory reached {}, over the limit of {}; results cannot be evicted, and values whose shapes "
+      "depend on the data cannot be foreseen",
       bytes_text(stats.peak_bytes), bytes_text(*stats.limit_bytes)));
 }
 

@@ -7,9 +7,11 @@
 #include "quantize/accuracy.h"
 #include "quantize/annotate.h"
 #include "quantize/card_report.h"
+#include "quantize/stream/spill.h"
 #include "report/regions.h"
 #include "runtime/engine.h"
 #include "runtime/load.h"
+#include "runtime/residency/account.h"
 
 namespace bitwright {
 namespace {
@@ -58,6 +60,15 @@ class Subject {
     return outputs_;
   }
 
+  /// Raises each part of `most` to what the batch needs here.
+  void allow_for(const Batch& batch, RunFootprint& most) const {
+    for (const Engine* engine : {&plain_, &watched_}) {
+      const RunFootprint needed =
+          with_context(file_ + ": " + batch.origin, [&] { return engine->footprint(batch.arrays); });
+      most = {std::max(most.loading, needed.loading), std::max(most.activations, needed.activations)};
+    }
+  }
+
  private:
   static Graph with_watches(const Graph& graph, const std::vector<LayerResult>& layers) {
     std::unordered_set<std::string> values;
@@ -70,6 +81,21 @@ class Subject {
   Engine watched_;
   TensorMap outputs_;
 };
+
+// One refusal answers for all four engines, so that the limit that it names will do. Activations count twice,
+// since the reference's outputs and one of its layers' results are in memory while the other model runs.
+void require_room_to_compare(const Subject& truth, const Subject& candidate, const Batch& batch) {
+  RunFootprint most;
+  truth.allow_for(batch, most);
+  candidate.allow_for(batch, most);
+  const std::uint64_t process = fixed_memory(/*exactly=*/true);
+  const std::uint64_t needed = process + most.loading + 2 * most.activations + kMemoryHeadroom;
+  if (needed <= memory_limit()) return;
+  refuse_memory_limit(memory_limit(), needed,
+                      text("the process holds {}, loading a layer takes {}, and activations take {}",
+                           memory_size_text(process), memory_size_text(most.loading),
+                           memory_size_text(2 * most.activations)));
+}
 
 Comparison compare_files(const std::filesystem::path& reference, const std::filesystem::path& other,
                          const Data& data, const CompareOptions& options, ReportFile& page) {
@@ -93,20 +119,25 @@ Comparison compare_files(const std::filesystem::path& reference, const std::file
   std::unordered_map<std::string, AccuracyMeter> layer_meters;
   const Index total = data.count(first.inputs).value_or(0);
   Index batches = 0;
+  Spill spill({}, std::numeric_limits<std::size_t>::max());  // which uses the disk only under a limit
   data.for_each(first.inputs, [&](const Batch& batch) {
-    std::unordered_map<std::string, std::deque<Tensor>> waiting;  // a layer in a loop has a result each turn
-    const TensorMap& expected = truth.run(
-        batch, [&](const std::string& name, const Tensor& value) { waiting[name].push_back(value.clone()); });
+    if (batches == 0 && memory_limit() != 0) require_room_to_compare(truth, candidate, batch);
+    std::unordered_map<std::string, std::deque<Constant>>
+        waiting;  // a layer in a loop has a result each turn
+    const TensorMap& expected = truth.run(batch, [&](const std::string& name, const Tensor& value) {
+      waiting[name].push_back(spill.keep(value));
+    });
     const TensorMap& found = candidate.run(batch, [&](const std::string& name, const Tensor& value) {
-      std::deque<Tensor>& results = waiting[name];
+      std::deque<Constant>& results = waiting[name];
       if (results.empty()) return;
-      layer_meters[name].add(results.front(), value);
+      layer_meters[name].add(results.front().load(), value);
       results.pop_front();
     });
     for (const auto& [name, tensor] : expected) output_meters[name].add(tensor, found.at(name));
     page.offer(batch);
     comparison.samples += sample_count(first.inputs, batch);
-    if (options.progress) options.progress("comparing", ++batches, total);
+    ++batches;
+    if (options.progress) options.progress("comparing", batches, total);
   });
   if (comparison.samples == 0) fail("the data holds no samples");
 

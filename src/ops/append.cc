@@ -43,9 +43,8 @@ class Append final : public Op {
     concat_ = make_op(*find_standard_op(concat), concat);
   }
 
-  // Reading the past's value has the step prepared in every run, since each may bring another kind of past.
   Prepared prepare(Inputs& in) const override {
-    const Tensor& past = in.value(kAppendPast);
+    const Tensor& past = cache_input(in, kAppendPast);
     const bool has_places = in.has(kAppendPlaces);
     if (has_places) check_places(in);
     const bool can_grow = detail::CacheView::is_result(past) && agree(in) && (!has_places || follow_past(in));
@@ -112,6 +111,11 @@ class Append final : public Op {
 };
 
 }  // namespace
+
+const Tensor& cache_input(Inputs& in, std::size_t i) {
+  const bool lacks_elements = in.count(i) > 0 && detail::elements_in_place(*in.tensors()[i]) == nullptr;
+  return lacks_elements ? *in.tensors()[i] : in.value(i);
+}
 
 std::unique_ptr<Op> make_append(Attributes& attributes) { return make<Append>(attributes); }
 

@@ -14,6 +14,10 @@ enum AppendInput : std::uint8_t {
   kAppendInputs,
 };
 
+/// An input that may be a cache's view. Each run may bring another, so the step is prepared in every run.
+/// Unlike `Inputs::value`, it takes a tensor without elements, as when memory is reckoned before a run.
+const Tensor& cache_input(Inputs& in, std::size_t i);
+
 /// Concat of the first two inputs along the attribute "axis". If the past is the result of an earlier run,
 /// the result is a view of a cache (base/kv_cache.h), which whoever reads it through `bytes()` will copy.
 std::unique_ptr<Op> make_append(Attributes& attributes);

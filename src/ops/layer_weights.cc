@@ -4,6 +4,7 @@
 
 #include "kernels/engine/engine.h"
 #include "ops/cast.h"
+#include "ops/constant_parts.h"
 #include "ops/operands.h"
 #include "ops/strided.h"
 
@@ -40,7 +41,8 @@ std::vector<std::int8_t> as_signed_bytes(const Tensor& codes) {
   return result;
 }
 
-QuantizedWeights as_quantized(LayerKind kind, const LayerWeights& weights, const FilterShape& shape) {
+// [column][block]
+std::vector<Scaling> scalings_of(const LayerWeights& weights, const FilterShape& shape) {
   const Index blocks = weights.block > 0 ? ceil_div(shape.depth(), weights.block) : 1;
   const Index count = shape.outputs * blocks;
   const auto by_column = [&](const std::optional<Constant>& constant, const Constant& otherwise) {
@@ -62,14 +64,45 @@ QuantizedWeights as_quantized(LayerKind kind, const LayerWeights& weights, const
       as_signed_bytes(by_column(weights.zero_points, is_unsigned ? Constant::scalar<std::uint8_t>(0)
                                                                  : Constant::scalar<std::int8_t>(0)));
 
-  QuantizedWeights result{
-      .columns = shape.outputs, .depth = shape.depth(), .block = blocks > 1 ? weights.block : shape.depth()};
-  result.codes = as_signed_bytes(as_matrix(kind, weights.values.load(), weights.output_axis, shape));
-  for (Index i = 0; i < count; ++i) {
-    result.scalings.push_back(
-        {scales.values<float>()[scales.size() > 1 ? i : 0], zero_points[zero_points.size() > 1 ? i : 0]});
-  }
-  return result;
+  const std::span<const float> steps = scales.values<float>();
+  std::vector<Scaling> scalings(count);
+  for (Index i = 0; i < count; ++i)
+    scalings[i] = {steps[steps.size() > 1 ? i : 0], zero_points[zero_points.size() > 1 ? i : 0]};
+  return scalings;
+}
+
+QuantizedWeights as_quantized(LayerKind kind, const LayerWeights& weights, const FilterShape& shape) {
+  const bool has_blocks = weights.block > 0 && weights.block < shape.depth();
+  std::vector<Scaling> scalings = scalings_of(weights, shape);
+  return {as_signed_bytes(as_matrix(kind, weights.values.load(), weights.output_axis, shape)),
+          std::move(scalings), shape.outputs, shape.depth(), has_blocks ? weights.block : shape.depth()};
+}
+
+bool suits_bands(LayerKind kind, const LayerWeights& weights, const FilterShape& shape) {
+  constexpr Index kLeastReadByColumns = 1
+                                        << 23;  // below this, the many short reads cost more than the copies
+  const Constant& codes = weights.values;
+  if (kind != LayerKind::linear || weights.block != 0 || shape.depth() > kSafeDepth || codes.size() == 0)
+    return false;
+  return weights.output_axis == 0 ? codes.has_rows()
+                                  : codes.has_columns() && codes.size() >= kLeastReadByColumns;
+}
+
+// A band's copies stay in the cache and use the same pages again, where the whole's would each take new ones.
+PackedWeights pack_in_bands(const LayerWeights& weights, const FilterShape& shape, LeftType left) {
+  constexpr Index kMostBands = 8;  // each costs a read for every row, if the file holds the transpose
+  constexpr Index kLeastBandCodes = 1 << 18;
+  const std::vector<Scaling> scalings = scalings_of(weights, shape);
+  const Constant columns = weights.output_axis == 0 ? weights.values : transposed_matrix(weights.values);
+  const auto make_band = [&](Index first, Index count) {
+    return QuantizedWeights{as_signed_bytes(columns.load_rows(first, count)),
+                            {scalings.begin() + first, scalings.begin() + first + count},
+                            count,
+                            shape.depth(),
+                            shape.depth()};
+  };
+  const Index band = std::max(ceil_div(shape.outputs, kMostBands), ceil_div(kLeastBandCodes, shape.depth()));
+  return PackedWeights::in_bands(make_band, shape.outputs, band, left);
 }
 
 // Of float weights. Empty if they have none.
@@ -108,8 +141,10 @@ bool suits_integer_kernels(LayerKind kind, const LayerWeights& weights, const Fi
 
 std::unique_ptr<Filters> pack_layer_weights(LayerKind kind, const LayerWeights& weights,
                                             const FilterShape& shape, LeftType left) {
-  if (weights.values.dtype() != DType::f32)
-    return pack_filters(as_quantized(kind, weights, shape), shape, left);
+  if (weights.values.dtype() != DType::f32) {
+    return suits_bands(kind, weights, shape) ? linear_filters(pack_in_bands(weights, shape, left), shape)
+                                             : pack_filters(as_quantized(kind, weights, shape), shape, left);
+  }
   Tensor values = weights.values.load();
   if (shape.engine != nullptr) {
     values = values.clone();

@@ -51,33 +51,68 @@ Tensor with_type(const Tensor& values, DType dtype) {
   return compute("Cast", {values}, {{"to", static_cast<Index>(dtype)}});
 }
 
+// Whether a band of rows has the same encoding by itself as in the whole.
+bool is_encoded_by_rows(const Format& format) {
+  return format.block_rows() == 1 && (!format.has_outer_scale() || format.per == Grouping::row) &&
+         format.rounding == CodeRounding::nearest;
+}
+
+Encoded encode_whole(const Format& format, const Tensor& values) {
+  const Shape& shape = values.shape();
+  ThreadPool pool(1);
+  return encode(pool, format, MatrixView::dense(values.values<float>().data(), shape[0], shape[1]));
+}
+
+// The floats, which outweigh their codes, are never in memory all at once.
+Encoded encode_in_bands(const Format& format, const Constant& matrix) {
+  const Index rows = matrix.shape()[0];
+  Encoded whole{.format = format, .rows = rows, .columns = encoded_columns(format, matrix.shape()[1])};
+  matrix.for_each_band([&](Index first, const Tensor& values) {
+    const Encoded band = encode_whole(format, values);
+    for (const auto part : {&Encoded::codes, &Encoded::block_scales, &Encoded::outer_scales, &Encoded::amax,
+                            &Encoded::zero_points}) {
+      const Tensor& some = band.*part;
+      if (some.dtype() == DType::undefined) continue;
+      Shape shape = some.shape();
+      shape[0] = rows;
+      if (first == 0) whole.*part = Tensor(some.dtype(), shape);
+      std::copy_n(some.bytes(), some.byte_size(),
+                  (whole.*part).bytes() + first * some.byte_size() / band.rows);
+    }
+  });
+  return whole;
+}
+
+Tensor part_of(const std::shared_ptr<const Encoded>& encoded, PackedPart which, TensorType type) {
+  if (which == kPackedZeroPoints) return with_type(encoded->zero_points, type.dtype);
+  if (which == kPackedOuterScales) return encoded->outer_scales;
+  if (which == kPackedScales) return encoded->block_scales;
+  type.shape[0] = encoded->rows;
+  return {type.dtype, type.shape, encoded->codes.bytes(), encoded};
+}
+
 // One encoding serves all the parts that are loaded while any of them is alive.
 class SharedEncoding {
  public:
   SharedEncoding(Format format, Constant matrix) : format_(std::move(format)), matrix_(std::move(matrix)) {}
 
-  Tensor part(PackedPart which, const TensorType& type) {
-    const std::shared_ptr<const Encoded> encoded = get();
-    if (which == kPackedZeroPoints) return with_type(encoded->zero_points, type.dtype);
-    if (which == kPackedOuterScales) return encoded->outer_scales;
-    if (which == kPackedScales) return encoded->block_scales;
-    return {type.dtype, type.shape, encoded->codes.bytes(), encoded};
+  bool has_rows() const { return matrix_.has_rows() && is_encoded_by_rows(format_); }
+
+  std::shared_ptr<const Encoded> rows(Index first, Index count) const {
+    return std::make_shared<const Encoded>(encode_whole(format_, matrix_.load_rows(first, count)));
   }
 
- private:
-  std::shared_ptr<const Encoded> get() {
+  std::shared_ptr<const Encoded> whole() {
     const std::scoped_lock lock(mutex_);
     std::shared_ptr<const Encoded> encoded = in_use_.lock();
     if (encoded) return encoded;
-    const Tensor values = matrix_.load();
-    const Shape& shape = values.shape();
-    ThreadPool pool(1);
-    encoded = std::make_shared<const Encoded>(
-        encode(pool, format_, MatrixView::dense(values.values<float>().data(), shape[0], shape[1])));
+    encoded = std::make_shared<const Encoded>(has_rows() ? encode_in_bands(format_, matrix_)
+                                                         : encode_whole(format_, matrix_.load()));
     in_use_ = encoded;
     return encoded;
   }
 
+ private:
   Format format_;
   Constant matrix_;
   std::mutex mutex_;
@@ -161,8 +196,15 @@ PackedMatrix PackedMatrix::of(const Format& format, const Constant& matrix) {
   const auto encoding = std::make_shared<SharedEncoding>(format, matrix);
   const PackedTypes types = packed_types(packed);
   for (const PackedPart which : {kPackedCodes, kPackedScales, kPackedZeroPoints, kPackedOuterScales}) {
-    if (const std::optional<TensorType>& type = types[which])
-      packed.parts[which] = Constant(*type, [=, type = *type] { return encoding->part(which, type); });
+    const std::optional<TensorType>& type = types[which];
+    if (!type) continue;
+    Constant::Recipe recipe{[=, type = *type] { return part_of(encoding->whole(), which, type); }};
+    if (encoding->has_rows()) {
+      recipe.rows = [=, type = *type](Index first, Index count) {
+        return part_of(encoding->rows(first, count), which, type);
+      };
+    }
+    packed.parts[which] = Constant::from_recipe(*type, std::move(recipe));
   }
   return packed;
 }

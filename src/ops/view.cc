@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <ranges>
 
+#include "ops/append.h"
+
 namespace bitwright {
 
 View::View(Inputs& in, std::size_t input, bool may_be_cache)
     : input_(input), may_be_cache_(may_be_cache), dtype_(in.dtype(input)) {
   const Shape& shape = in.shape(input);
-  make_strided(shape, may_be_cache ? detail::strides_in_place(in.value(input)) : dense_strides(shape));
+  make_strided(shape, may_be_cache ? detail::strides_in_place(cache_input(in, input)) : dense_strides(shape));
 }
 
 // An empty tensor has no factors, as it has no elements to find.

@@ -1,5 +1,7 @@
 #include "rewrite/pick_channels.h"
 
+#include <algorithm>
+
 #include "ops/operands.h"
 #include "ops/strided.h"
 
@@ -44,6 +46,27 @@ Tensor copy_channel_runs(const std::vector<Constant>& parts, Index axis, const s
   return result;
 }
 
+// Rows [first, first + count) of the result. Of each part, it loads only the range that they come from.
+Tensor pick_rows(const std::vector<Constant>& parts, const Shape& order, Index first, Index count) {
+  std::vector<ChannelRun> runs = channel_runs(parts, 0, sub_shape(order, first, first + count));
+  std::vector<Constant> ranges = parts;
+  for (std::size_t part = 0; part < parts.size(); ++part) {
+    Index begin = parts[part].shape()[0];
+    Index end = 0;
+    for (const ChannelRun& run : runs) {
+      if (run.part != part) continue;
+      begin = std::min(begin, run.first);
+      end = std::max(end, run.first + run.count);
+    }
+    if (begin < end && runs.size() == 1) return parts[part].load_rows(begin, count);
+    ranges[part] = begin < end ? parts[part].load_rows(begin, end - begin) : Tensor(parts[part].dtype(), {0});
+    for (ChannelRun& run : runs) run.first -= run.part == part ? begin : 0;
+  }
+  TensorType type = parts[0].type();
+  type.shape[0] = count;
+  return copy_channel_runs(ranges, 0, runs, type);
+}
+
 }  // namespace
 
 Constant pick_channels(const std::vector<Constant>& parts, Index axis, const Shape& order) {
@@ -51,8 +74,11 @@ Constant pick_channels(const std::vector<Constant>& parts, Index axis, const Sha
   type.shape.at(axis) = rank_of(order);
   std::vector<ChannelRun> runs = channel_runs(parts, axis, order);
   if (parts.size() == 1 && runs.size() == 1 && type == parts[0].type()) return parts[0];
-  return {type,
-          [parts, axis, runs = std::move(runs), type] { return copy_channel_runs(parts, axis, runs, type); }};
+  Constant::Recipe recipe{
+      [parts, axis, runs = std::move(runs), type] { return copy_channel_runs(parts, axis, runs, type); }};
+  if (axis == 0 && std::ranges::all_of(parts, &Constant::has_rows))
+    recipe.rows = [parts, order](Index first, Index count) { return pick_rows(parts, order, first, count); };
+  return Constant::from_recipe(type, std::move(recipe));
 }
 
 }  // namespace bitwright

@@ -51,7 +51,10 @@ class Copy {
   Tensor tensor_;
 };
 
-class If final : public Op {
+bool is_known(const Tensor& tensor) { return tensor.dtype() != DType::undefined; }
+std::uint64_t known_bytes(const Tensor& tensor) { return is_known(tensor) ? tensor.byte_size() : 0; }
+
+class If final : public ControlFlow {
  public:
   explicit If(Attributes& attributes) : then_(attributes, "then_branch"), else_(attributes, "else_branch") {
     for (const Body* branch : {&then_, &else_}) {
@@ -80,6 +83,16 @@ class If final : public Op {
       results.push_back(std::ranges::any_of(captured, is_viewed) ? state.copies[i].set(result) : result);
     }
     return Prepared::lend(std::move(results));
+  }
+
+  // Either branch may run, and each keeps its memory.
+  Rehearsed rehearse(std::span<const Tensor> inputs, RehearseBody rehearse_body) const override {
+    std::vector<Tensor> outputs = rehearse_body(then_.program, inputs.subspan(1));
+    const std::vector<Tensor> others = rehearse_body(else_.program, inputs.subspan(1));
+    for (std::size_t i = 0; i < outputs.size(); ++i) {
+      if (!is_known(outputs[i]) || known_bytes(others[i]) > known_bytes(outputs[i])) outputs[i] = others[i];
+    }
+    return {std::move(outputs)};
   }
 
  private:
@@ -215,7 +228,26 @@ class Iteration {
   std::vector<Stack> stacks_;
 };
 
-class Loop final : public Op {
+// From the carried values and the slices that one iteration gives. `orders` is as for `Iteration::finish`.
+ControlFlow::Rehearsed rehearse_iterations(std::span<const Tensor> results, std::size_t carried,
+                                           std::optional<Index> steps, const std::vector<ScanOrder>& orders) {
+  ControlFlow::Rehearsed whole{std::vector<Tensor>(results.size())};
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    const bool is_stacked = i >= carried;
+    if (!is_known(results[i]) || (is_stacked && !steps)) continue;
+    Shape shape = results[i].shape();
+    if (is_stacked) {
+      const Index axis = orders.empty() ? 0 : orders[i - carried].axis;
+      shape.insert(shape.begin() + normalize_axis(axis, rank_of(shape) + 1), *steps);
+    }
+    whole.outputs[i] = Tensor(results[i].dtype(), shape, nullptr);
+    // A carried value has two copies. A stack doubles as it grows, and is then joined.
+    whole.own_bytes += (is_stacked ? 3 : 2) * whole.outputs[i].byte_size();
+  }
+  return whole;
+}
+
+class Loop final : public ControlFlow {
  public:
   explicit Loop(Attributes& attributes)
       : body_(attributes, "body"), own_inputs_(attributes.node().inputs.size()) {
@@ -248,6 +280,15 @@ class Loop final : public Op {
     return iteration.finish({});
   }
 
+  // A condition may end the loop at any time, and then its count is only a bound, and often a huge one.
+  Rehearsed rehearse(std::span<const Tensor> inputs, RehearseBody rehearse_body) const override {
+    std::vector<Tensor> arguments = {{DType::i64, {}, nullptr}, {DType::boolean, {}, nullptr}};
+    const std::span<const Tensor> others = inputs.subspan(std::min<std::size_t>(own_inputs_, 2));
+    arguments.insert(arguments.end(), others.begin(), others.end());
+    const std::vector<Tensor> results = rehearse_body(body_.program, arguments);
+    return rehearse_iterations(std::span(results).subspan(1), carried(), std::nullopt, {});
+  }
+
  private:
   std::size_t carried() const { return std::max<std::size_t>(own_inputs_, 2) - 2; }
 
@@ -267,7 +308,7 @@ std::vector<ScanOrder> read_scan_orders(Attributes& attributes, const std::strin
   return orders;
 }
 
-class Scan final : public Op {
+class Scan final : public ControlFlow {
  public:
   explicit Scan(Attributes& attributes) : body_(attributes, "body") {
     const auto scanned = attributes.require<Index>("num_scan_inputs");
@@ -312,6 +353,21 @@ class Scan final : public Op {
       iteration.step(in.context());
     }
     return iteration.finish(output_orders_);
+  }
+
+  Rehearsed rehearse(std::span<const Tensor> inputs, RehearseBody rehearse_body) const override {
+    std::vector<Tensor> arguments(inputs.begin(), inputs.end());
+    std::optional<Index> steps;
+    for (std::size_t i = 0; i < input_orders_.size(); ++i) {
+      Tensor& scanned = arguments[carried_ + i];
+      if (!is_known(scanned)) continue;
+      Shape shape = scanned.shape();
+      const Index axis = normalize_axis(input_orders_[i].axis, rank_of(shape));
+      steps = shape[axis];
+      shape.erase(shape.begin() + axis);
+      scanned = Tensor(scanned.dtype(), shape, nullptr);
+    }
+    return rehearse_iterations(rehearse_body(body_.program, arguments), carried_, steps, output_orders_);
   }
 
  private:

@@ -105,15 +105,23 @@ Program Engine::make_program(Graph graph, std::shared_ptr<MemoryAccount> account
   return Program(graph);
 }
 
-void Engine::load(const TensorMap* inputs, std::uint64_t opening_bytes) const {
-  if (!limited_) return;
+// Without `inputs`, the smallest that the model takes.
+std::vector<TensorType> Engine::input_types(const TensorMap* inputs) const {
   std::vector<const Tensor*> given;
   if (inputs != nullptr) bind_inputs(inputs_, *inputs, given);
   std::vector<TensorType> types;
   types.reserve(inputs_.size());
   for (std::size_t i = 0; i < inputs_.size(); ++i)
     types.push_back(inputs != nullptr ? type_of(*given[i]) : smallest_type(inputs_[i]));
-  limited_->load(program_, types, inputs != nullptr, opening_bytes);
+  return types;
+}
+
+void Engine::load(const TensorMap* inputs, std::uint64_t opening_bytes) const {
+  if (limited_) limited_->load(program_, input_types(inputs), inputs != nullptr, opening_bytes);
+}
+
+RunFootprint Engine::footprint(const TensorMap& inputs) const {
+  return limited_ ? limited_->footprint(program_, input_types(&inputs)) : RunFootprint();
 }
 
 std::int64_t Engine::loaded_weights() const {

@@ -9,6 +9,7 @@ namespace bitwright {
 
 class LimitedRuns;
 struct MemoryAccount;
+struct RunFootprint;
 
 /// A graph made ready to run: lowered, its weights packed, and an Execution for each thread that calls it.
 /// Under a memory limit, weights are packed as they are needed, and evicted (see residency/residency.h).
@@ -31,6 +32,8 @@ class Engine {
   /// small for `inputs` or, without them, for the smallest; or if it is below `opening_bytes`, which the
   /// caller has already had to take.
   void load(const TensorMap* inputs, std::uint64_t opening_bytes) const;
+  /// Under a limit, what a run on `inputs` needs. Zeros without one.
+  RunFootprint footprint(const TensorMap& inputs) const;
   /// How many layers and large constants are in memory.
   std::int64_t loaded_weights() const;
 
@@ -47,6 +50,7 @@ class Engine {
     std::vector<Tensor*> results;
   };
 
+  std::vector<TensorType> input_types(const TensorMap* inputs) const;
   Program make_program(Graph graph, std::shared_ptr<MemoryAccount> account);
   /// Lends `body` an idle worker whose inputs are bound.
   void with_worker(const TensorMap& inputs, FunctionRef<void(Worker&)> body) const;

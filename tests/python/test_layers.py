@@ -317,6 +317,18 @@ def test_integer_products_are_exact_at_full_scale(a_type, b_type):
         np.testing.assert_array_equal(run_ours(make_model(nodes, feed, ["y"], weights), feed)[0], expected)
 
 
+@pytest.mark.parametrize("depth", [6500, 6501])
+def test_weights_packed_in_bands_are_exact(depth):
+    """Of several bands of columns, only one has zero points that cannot be folded into its codes."""
+    random = np.random.default_rng(0)
+    a, b = random.integers(0, 256, (5, depth), np.uint8), random.integers(20, 236, (depth, 1301), np.uint8)
+    zero_points = random.integers(120, 136, 1301, np.uint8)
+    zero_points[700] = 0
+    nodes = [node("MatMulInteger", ["a", "b", "", "bz"], ["y"])]
+    found = run_ours(make_model(nodes, {"a": a}, ["y"], {"b": b, "bz": zero_points}), {"a": a})[0]
+    np.testing.assert_array_equal(found, a.astype(np.int64) @ (b.astype(np.int64) - zero_points))
+
+
 def attention_nodes(guarded):
     guard = [node("IsNaN", ["p"], ["bad"]), node("Where", ["bad", "zero", "p"], ["g"])] if guarded else []
     return [

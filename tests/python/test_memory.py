@@ -14,7 +14,7 @@ import onnx
 import pytest
 import wan
 from onnx import TensorProto, helper
-from support import make_graph, make_model, normal, run_ort, run_ours, save
+from support import make_graph, make_model, normal, run_ort, run_ours, save, sqnr
 
 import bitwright as bw
 
@@ -189,14 +189,77 @@ def test_a_refusal_allows_for_the_inputs(cli, executable, tmp_path):
     assert session.run(None, {"x": np.zeros((2, 1), np.float32)})[0].item() == normal(8192).max()
 
 
-def test_a_table_larger_than_the_limit_is_read_by_rows(executable, tmp_path):
+def widened(x, y):
+    """Nodes whose activations are 8,192 times as large as `x`, a column. They read the constant "w"."""
+    return [node("Add", [x, "w"], [f"{y}.wide"]), node("ReduceMax", [f"{y}.wide", "last"], [y])]
+
+
+def in_a_branch():
+    floats = (np.float32, None)
+    branches = {
+        "then_branch": make_graph(widened("x", "a"), {}, {"a": floats}),
+        "else_branch": make_graph([node("Neg", ["x"], ["b"])], {}, {"b": floats}),
+    }
+    return [node("If", ["c"], ["y"], **branches)], {"x": normal(1024, 1), "c": np.array(True)}
+
+
+def in_a_loop():
+    floats, flag = (np.float32, None), (np.bool_, [])
+    body = make_graph(
+        [node("Identity", ["go"], ["again"]), *widened("h", "next")],
+        {"i": (np.int64, []), "go": flag, "h": floats},
+        {"again": flag, "next": floats},
+    )
+    return [node("Loop", ["n", "", "x"], ["y"], body=body)], {"x": normal(1024, 1), "n": np.array(2)}
+
+
+def after_a_scan():
+    floats = (np.float32, None)
+    body = make_graph([node("Neg", ["row"], ["turned"])], {"row": floats}, {"turned": floats})
+    scan = node("Scan", ["x"], ["rows"], body=body, num_scan_inputs=1)
+    return [scan, *widened("rows", "y")], {"x": normal(1024, 1)}
+
+
+def after_a_cache():
+    feed = {name: normal(1, 1, 1024 if name == "q" else 3, 1, seed=i) for i, name in enumerate("qkvab")}
+    attention = node("Attention", [*"qkv", "", "a", "b"], ["heads", "keys", "values"])
+    return [attention, *widened("heads", "y")], feed
+
+
+@pytest.mark.parametrize("make", [in_a_branch, in_a_loop, after_a_scan, after_a_cache])
+def test_a_refusal_allows_for_subgraphs_and_caches(cli, executable, tmp_path, make):
+    nodes, feed = make()
+    outputs = dict.fromkeys(["y", *nodes[0].output[1:]], (np.float32, None))
+    model = make_model(nodes, feed, outputs, {"w": normal(8192), "last": np.array([-1])}, opset=23)
+    np.savez(tmp_path / "x.npz", **feed)
+    run = ["run", save(model, tmp_path / "m.onnx"), "--input", tmp_path / "x.npz", "-o", tmp_path / "y.npz"]
+    least = least_in(cli(*run, "--memory-limit", "32M", status=1).stderr)
+    assert least - 8 * MIB < peak_of(executable, *run, "--memory-limit", least) <= least
+    np.testing.assert_allclose(np.load(tmp_path / "y.npz")["y"], run_ort(model, feed)[0], rtol=1e-5)
+
+
+def test_compare_keeps_to_the_least_limit(cli, executable, tmp_path):
+    source = save(stack_model(24, 512), tmp_path / "model.onnx")
+    bw.quantize(source, tmp_path / "small.onnx")
+    np.savez(tmp_path / "x.npz", x0=normal(512, 512))  # the layers' results take 24 MiB
+    compare = ["compare", source, tmp_path / "small.onnx", "--input", tmp_path / "x.npz", "--json"]
+    least = least_in(cli(*compare, "--memory-limit", "1M", status=1).stderr)
+    assert peak_of(executable, *compare, "--memory-limit", least) <= least < peak_of(executable, *compare) / 2
+    assert cli(*compare, "--memory-limit", least).stdout == cli(*compare).stdout
+
+
+@pytest.mark.parametrize("plan", [[], ["--plan", "int8"], ["--plan", "bf16"]])
+def test_a_table_larger_than_the_limit_is_read_by_rows(cli, executable, tmp_path, plan):
     table = np.tile(normal(1024, 256), (48, 1)) * np.linspace(1, 2, 48 * 1024, dtype=np.float32)[:, None]
     ids = np.array([0, 49151, -2, 777, 777])
     model = make_model([node("Gather", ["table", "ids"], ["y"])], {"ids": ids}, ["y"], {"table": table})
     np.savez(tmp_path / "x.npz", ids=ids)
-    run = ["run", save(model, tmp_path / "m.onnx"), "--input", tmp_path / "x.npz", "-o", tmp_path / "y.npz"]
-    assert peak_of(executable, *run, "--memory-limit", "32M") <= 32 * MIB
-    assert_same([np.load(tmp_path / "y.npz")["y"]], [table[ids]])
+    run = ["run", save(model, tmp_path / "m.onnx"), "--input", tmp_path / "x.npz", *plan, "-o"]
+    assert peak_of(executable, *run, tmp_path / "y.npz", "--memory-limit", "32M") <= 32 * MIB
+    cli(*run, tmp_path / "free.npz")
+    found = np.load(tmp_path / "y.npz")["y"]
+    assert_same([found], [np.load(tmp_path / "free.npz")["y"]])
+    assert sqnr(table[ids], found) > 35 if plan else np.array_equal(found, table[ids])
 
 
 def test_a_run_reloads_only_what_does_not_fit(stack):
@@ -260,6 +323,20 @@ def test_two_sessions_share_one_limit(stack, tmp_path):
     assert reloads > 0
     sessions[1].run(None, feed)  # it fits, once the idle one has made way
     assert sessions[1].memory_stats().reloads == reloads
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_two_wan_models_take_turns_with_their_own_plans(wan_block):
+    path, feed = wan_block
+    plans = ["tenstorrent/all-weights-bf8", "tenstorrent/all-lofi"]
+    expected = [run_ours(path, feed, plan=plan, threads=1) for plan in plans]
+    limit = least_limit(path, plan=plans[0]) + 4 * MIB
+    sessions = [bw.Session(path, plan=plan, threads=1, memory_limit=limit) for plan in plans]
+    held = ballast()
+    for turn in (0, 1, 0, 1):
+        assert_same(sessions[turn].run(None, feed), expected[turn])
+    assert all(session.memory_stats().reloads > 0 for session in sessions)
+    del held
 
 
 @pytest.mark.parametrize("is_limited", [False, True])

@@ -180,61 +180,88 @@ void PackedWeights::make_panel(const MadeWeights& weights, Index panel, float* b
 
 PackedWeights::PackedWeights(QuantizedWeights weights, const GemmKernel& kernel, LeftType left)
     : PackedWeights(kernel, weights.columns, weights.depth, kernel.nibbles != nullptr ? 0 : 1) {
-  left_type_ = left;
   if (kernel.nibbles != nullptr) {
+    left_type_ = left;
     nibbles_ = std::make_shared<NibbleWeights>(weights, kernel);
     return;
   }
+  choose_sums(weights, left);
+  add_band(std::move(weights), 0);
+}
+
+PackedWeights PackedWeights::in_bands(MakeBand make_band, Index columns, Index band_columns, LeftType left) {
+  Index whole_panels = 1;  // of whichever kernel is chosen
+  for (const GemmKernel* kernel : gemm_kernels()) whole_panels = std::lcm(whole_panels, kernel->panel_width);
+  band_columns = round_up(band_columns, whole_panels);
+  QuantizedWeights band = make_band(0, std::min(band_columns, columns));
+  PackedWeights packed(choose_kernel(band, left), columns, band.depth, 1);
+  packed.choose_sums(band, left);
+  packed.add_band(std::move(band), 0);
+  for (Index first = band_columns; first < columns; first += band_columns)
+    packed.add_band(make_band(first, std::min(band_columns, columns - first)), first);
+  return packed;
+}
+
+void PackedWeights::choose_sums(const QuantizedWeights& weights, LeftType left) {
+  left_type_ = left;
   if (left == LeftType::words) {
+    chunks_per_word_sum_ = UINT16_MAX;
     steps_per_chunk_ = kWordSteps;
     chunks_per_sum_ = std::max<Index>(ceil_div(steps_, kWordSteps), 1);
   }
-  if (zero_points_fold(weights)) fold_zero_points(weights);
-  const Index group = values_per_step(kernel.lane);
+  const Index group = values_per_step(kernel_->lane);
   block_ = block_count(weights) > 1 ? weights.block : std::max<Index>(depth_, 1);
-  if (kernel.lane != Lane::f32 && (block_ < depth_ || depth_ > kSafeDepth)) {
+  if (kernel_->lane != Lane::f32 && (block_ < depth_ || depth_ > kSafeDepth)) {
     if (!suits_integer_kernels(weights)) fail("these weights cannot be multiplied as integers");
     block_ = std::min(block_, kSafeDepth);
     steps_per_chunk_ = std::gcd(steps_per_chunk_, block_ / group);
     chunks_per_sum_ = block_ / group / steps_per_chunk_;
   }
-  record_terms(weights);
-  if (left == LeftType::words) choose_word_sums(weights);
-  if (kernel.trims_pairs()) trim(weights);
-  arrange(weights);
 }
 
-void PackedWeights::arrange(const QuantizedWeights& weights) {
+void PackedWeights::add_band(QuantizedWeights band, Index first_column) {
+  if (zero_points_fold(band)) fold_zero_points(band);
+  record_terms(band, first_column);
+  if (left_type_ == LeftType::words) choose_word_sums(band);
+  if (kernel_->trims_pairs()) trim(band);
+  arrange(band, first_column);
+  if (!kernel_->trims_pairs() || first_column + band.columns < columns_) return;
+  remainder_starts_.push_back(remainders_.size());
+  remainders_.shrink_to_fit();
+}
+
+void PackedWeights::arrange(const QuantizedWeights& band, Index first_column) {
   const Index width = kernel_->panel_width;
   const Index group = values_per_step(kernel_->lane);
-  const Index panels = padded_columns_ / width;
+  const Index panels = ceil_div(band.columns, width);
+  std::byte* const first_panel = panels_.get() + first_column / width * panel_bytes();
   if (group != kLaneBytes || depth_ % group != 0) {
-    std::memset(panels_.get(), 0, panels * panel_bytes());
+    std::memset(first_panel, 0, panels * panel_bytes());
     const auto move = group == 1 ? interleave<1> : group == 2 ? interleave<2> : interleave<4>;
-    return move(weights, width, panel_bytes(), panels_.get());
+    return move(band, width, panel_bytes(), first_panel);
   }
   for (Index panel = 0; panel < panels; ++panel) {
-    std::byte* const target = panels_.get() + panel * panel_bytes();
-    const Index columns = std::min(width, columns_ - panel * width);
+    std::byte* const target = first_panel + panel * panel_bytes();
+    const Index columns = std::min(width, band.columns - panel * width);
     if (columns < width || steps_ % 2 != 0) std::memset(target, 0, panel_bytes());
     vector_kernels(kernel_->isa)
-        .transpose(reinterpret_cast<const float*>(weights.codes.data() + panel * width * depth_), steps_,
+        .transpose(reinterpret_cast<const float*>(band.codes.data() + panel * width * depth_), steps_,
                    reinterpret_cast<float*>(target), width, columns, steps_);
   }
 }
 
 // No sum of int16 rows overflows while its weights' magnitudes add up to less than 2^16.
-void PackedWeights::choose_word_sums(const QuantizedWeights& weights) {
+void PackedWeights::choose_word_sums(const QuantizedWeights& band) {
   const Index chunk = steps_per_chunk_ * values_per_step(Lane::i16x2);
   std::uint32_t largest = 1;
-  for (Index column = 0; column < columns_; ++column) {
+  for (Index column = 0; column < band.columns; ++column) {
     for (Index first = 0; first < depth_; first += chunk) {
-      const std::int8_t* const codes = weights.codes.data() + column * depth_ + first;
+      const std::int8_t* const codes = band.codes.data() + column * depth_ + first;
       largest = std::max(
           largest, convert_kernels(kernel_->isa).sum_magnitudes(codes, std::min(chunk, depth_ - first)));
     }
   }
-  chunks_per_word_sum_ = UINT16_MAX / largest;
+  chunks_per_word_sum_ = std::min<Index>(chunks_per_word_sum_, UINT16_MAX / largest);
 }
 
 bool PackedWeights::suits_integer_kernels(const QuantizedWeights& weights) {
@@ -253,17 +280,17 @@ const GemmKernel& PackedWeights::choose_kernel(const QuantizedWeights& weights, 
   });
 }
 
-void PackedWeights::record_terms(const QuantizedWeights& weights) {
+void PackedWeights::record_terms(const QuantizedWeights& band, Index first_column) {
   const Index blocks = std::max<Index>(ceil_div(depth_, block_), 1);
-  const Index source_blocks = block_count(weights);
+  const Index source_blocks = block_count(band);
   scales_.resize(std::max<Index>(blocks * padded_columns_, 1));
   sums_.resize(scales_.size());
-  if (std::ranges::any_of(weights.scalings, &Scaling::zero_point)) zero_points_.resize(scales_.size());
-  for (Index column = 0; column < columns_; ++column) {
-    const std::int8_t* const codes = weights.codes.data() + column * depth_;
+  if (std::ranges::any_of(band.scalings, &Scaling::zero_point)) zero_points_.resize(scales_.size());
+  for (Index column = 0; column < band.columns; ++column) {
+    const std::int8_t* const codes = band.codes.data() + column * depth_;
     for (Index block = 0; block < blocks; ++block) {
-      const Scaling scaling = weights.scalings[column * source_blocks + std::min(block, source_blocks - 1)];
-      const Index i = block * padded_columns_ + column;
+      const Scaling scaling = band.scalings[column * source_blocks + std::min(block, source_blocks - 1)];
+      const Index i = block * padded_columns_ + first_column + column;
       scales_[i] = scaling.scale;
       sums_[i] = convert_kernels(kernel_->isa)
                      .sum_signed(codes + block * block_, std::min(block_, depth_ - block * block_));
@@ -272,18 +299,15 @@ void PackedWeights::record_terms(const QuantizedWeights& weights) {
   }
 }
 
-void PackedWeights::trim(QuantizedWeights& weights) {
+void PackedWeights::trim(QuantizedWeights& band) {
   Trimmer trimmer(*kernel_->remainders);
   for (Index first = 0; first < std::max<Index>(depth_, 1); first += block_) {
-    for (Index column = 0; column < columns_; ++column) {
+    for (Index column = 0; column < band.columns; ++column) {
       if (column % kernel_->panel_width == 0) remainder_starts_.push_back(remainders_.size());
-      trimmer.trim(
-          std::span(weights.codes).subspan(column * depth_ + first, std::min(block_, depth_ - first)),
-          column % kernel_->panel_width, remainders_);
+      trimmer.trim(std::span(band.codes).subspan(column * depth_ + first, std::min(block_, depth_ - first)),
+                   column % kernel_->panel_width, remainders_);
     }
   }
-  remainder_starts_.push_back(remainders_.size());
-  remainders_.shrink_to_fit();
 }
 
 std::span<const RemainderBundle> PackedWeights::remainders(Index sum, Index panel) const {

@@ -78,6 +78,12 @@ class PackedWeights {
   /// For one of `nibble_kernels()` they take half a byte.
   PackedWeights(QuantizedWeights weights, const GemmKernel& kernel, LeftType left = LeftType::codes);
 
+  /// Makes `count` columns, from `first` on.
+  using MakeBand = FunctionRef<QuantizedWeights(Index first, Index count)>;
+  /// For weights with one scaling for each column, and at most `kSafeDepth` deep. Only one band of about
+  /// `band_columns` is in memory beside the result, and the first chooses the kernel.
+  static PackedWeights in_bands(MakeBand make_band, Index columns, Index band_columns, LeftType left);
+
   /// The fastest kernel for these weights.
   static const GemmKernel& choose_kernel(const QuantizedWeights& weights, LeftType left);
   /// Whether an integer kernel can take the weights. If not, the left operand must be decoded to floats.
@@ -120,10 +126,13 @@ class PackedWeights {
                 Recycler* recycler = nullptr);
 
   void make_panel(const MadeWeights& weights, Index panel, float* buffer);
-  void record_terms(const QuantizedWeights& weights);
-  void trim(QuantizedWeights& weights);
-  void choose_word_sums(const QuantizedWeights& weights);
-  void arrange(const QuantizedWeights& weights);
+  void choose_sums(const QuantizedWeights& weights, LeftType left);
+  // A band is a run of whole panels, or all that are left, from `first_column` on. Bands come in order.
+  void add_band(QuantizedWeights band, Index first_column);
+  void record_terms(const QuantizedWeights& band, Index first_column);
+  void trim(QuantizedWeights& band);
+  void choose_word_sums(const QuantizedWeights& band);
+  void arrange(const QuantizedWeights& band, Index first_column);
 
   const GemmKernel* kernel_;
   Index columns_;

@@ -6,6 +6,12 @@
 
 namespace bitwright {
 
+/// The most that one run of an engine takes at once, in bytes, if no weights stay in memory.
+struct RunFootprint {
+  std::uint64_t loading = 0;  ///< its largest step
+  std::uint64_t activations = 0;
+};
+
 /// What outlasts an engine, when a session drops one and makes another.
 struct MemoryAccount {
   explicit MemoryAccount(std::uint64_t bytes) : limit(bytes) {}

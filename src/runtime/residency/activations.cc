@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "runtime/residency/streamed_op.h"
+#include "runtime/runtime_ops.h"
 
 namespace bitwright {
 namespace {
@@ -52,12 +53,33 @@ class Rehearsal {
   Rehearsal(const Program& program, ThreadPool& pool)
       : program_(program), pool_(pool), values_(program.value_count) {
     for (const auto& [value, tensor] : program.constants) values_[value].tensor = tensor;
-    for (const int value : program.outputs) values_[value].is_output = true;
   }
 
-  std::uint64_t run(const std::vector<TensorType>& inputs) {
-    for (std::size_t i = 0; i < inputs.size(); ++i)
-      values_[program_.inputs[i]].tensor = Tensor(inputs[i].dtype, inputs[i].shape, nullptr);
+  /// For a program whose outputs go to a caller, who may hold one run's while the next makes its own.
+  std::uint64_t bytes_with_results(std::span<const Tensor> inputs) {
+    for (const int value : program_.outputs) values_[value].is_result = true;
+    for (const Tensor& result : run(inputs))
+      lasting_ += result.dtype() != DType::undefined ? result.byte_size() * 9 / 4 : 0;
+    return bytes();
+  }
+
+ private:
+  struct Value {
+    Tensor tensor;  // of undefined type if it is not known; mostly without elements
+    int block = BlockSizes::kNone;
+    bool is_result = false;
+  };
+  struct Outline {
+    std::vector<TensorType> outputs;
+    std::uint64_t scratch_bytes;
+    bool is_view;
+  };
+
+  std::uint64_t bytes() const { return blocks_.total() + scratch_ + lasting_; }
+
+  // Returns the outputs.
+  std::vector<Tensor> run(std::span<const Tensor> inputs) {
+    for (std::size_t i = 0; i < inputs.size(); ++i) values_[program_.inputs[i]].tensor = inputs[i];
     for (const Program::Step& step : program_.steps) {
       try {
         rehearse(step);
@@ -67,25 +89,33 @@ class Rehearsal {
       for (const int value : step.releases)
         blocks_.release(std::exchange(values_[value].block, BlockSizes::kNone));
     }
-    // The caller may hold one run's results while the next makes its own.
-    for (const int value : program_.outputs) lasting_ += values_[value].tensor.byte_size() * 9 / 4;
-    return blocks_.total() + scratch_ + lasting_;
+    return tensors_of(program_.outputs);
   }
 
- private:
-  struct Value {
-    Tensor tensor;  // of undefined type if it is not known; mostly without elements
-    int block = BlockSizes::kNone;
-    bool is_output = false;
-  };
-  struct Outline {
-    std::vector<TensorType> outputs;
-    std::uint64_t scratch_bytes;
-    bool is_view;
-  };
+  std::vector<Tensor> tensors_of(const std::vector<int>& values) const {
+    std::vector<Tensor> tensors;
+    tensors.reserve(values.size());
+    for (const int value : values)
+      tensors.push_back(value == Program::kOmitted ? Tensor() : values_[value].tensor);
+    return tensors;
+  }
+
+  void rehearse_bodies(const Program::Step& step, const ControlFlow& op) {
+    const auto rehearse_body = [&](const Program& body, std::span<const Tensor> inputs) {
+      Rehearsal inner(body, pool_);
+      std::vector<Tensor> outputs = inner.run(inputs);
+      lasting_ += inner.bytes();
+      return outputs;
+    };
+    const ControlFlow::Rehearsed whole = op.rehearse(tensors_of(step.inputs), rehearse_body);
+    lasting_ += whole.own_bytes;
+    for (std::size_t i = 0; i < std::min(step.outputs.size(), whole.outputs.size()); ++i)
+      values_[step.outputs[i]].tensor = whole.outputs[i];
+  }
 
   void rehearse(const Program::Step& step) {
-    if (step.op_name == "If" || step.op_name == "Loop" || step.op_name == "Scan") return;
+    if (const auto* const op = dynamic_cast<const ControlFlow*>(step.op.get()))
+      return rehearse_bodies(step, *op);
     std::vector<const Tensor*> inputs;
     bool has_elements = true;
     for (const int value : step.inputs) {
@@ -135,7 +165,7 @@ class Rehearsal {
       value.block = blocks_.share(values_[step.inputs[0]].block);
     } else if (step.settled) {
       lasting_ += bytes;
-    } else if (!value.is_output) {
+    } else if (!value.is_result) {
       value.block = blocks_.take(bytes);
     }
     return bytes;
@@ -154,7 +184,10 @@ class Rehearsal {
 
 std::uint64_t activation_bytes(const Program& program, const std::vector<TensorType>& inputs,
                                ThreadPool& pool) {
-  return Rehearsal(program, pool).run(inputs);
+  std::vector<Tensor> tensors;
+  tensors.reserve(inputs.size());
+  for (const TensorType& type : inputs) tensors.emplace_back(type.dtype, type.shape, nullptr);
+  return Rehearsal(program, pool).bytes_with_results(tensors);
 }
 
 }  // namespace bitwright

@@ -30,6 +30,12 @@ void LimitedRuns::load(const Program& program, const std::vector<TensorType>& in
   residency_.fill(pool_);
 }
 
+RunFootprint LimitedRuns::footprint(const Program& program, const std::vector<TensorType>& inputs) {
+  const Residency::Turn turn(residency_, Company::none);
+  residency_.measure_steps();
+  return {residency_.largest_peak(), activation_bytes(program, inputs, pool_)};
+}
+
 void LimitedRuns::run(const Program& program, std::span<const Tensor* const> inputs,
                       FunctionRef<void()> body) {
   const bool is_checked = surely_fits(inputs);

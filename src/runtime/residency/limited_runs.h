@@ -18,6 +18,8 @@ class LimitedRuns {
   void load(const Program& program, const std::vector<TensorType>& inputs, bool are_given,
             std::uint64_t opening_bytes);
 
+  RunFootprint footprint(const Program& program, const std::vector<TensorType>& inputs);
+
   /// Calls `body` in its turn, under the limit. Throws first if the inputs are too large for that.
   void run(const Program& program, std::span<const Tensor* const> inputs, FunctionRef<void()> body);
 

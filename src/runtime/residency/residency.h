@@ -48,6 +48,8 @@ class Residency {
   void follow_process();
   /// Loads one step of each kind, to learn its footprint. It does so once, and needs a turn alone.
   void measure_steps();
+  /// The most that loading one step takes, once they are measured.
+  std::uint64_t largest_peak() const { return largest_peak_; }
   /// Throws unless the limit has room for the largest step beside `activations` bytes, and is at least
   /// `opening_bytes`. It needs a turn alone.
   void require_room(std::uint64_t activations, std::string_view which_inputs, std::uint64_t opening_bytes);

@@ -26,7 +26,8 @@ struct StepOutline {
     add(spec.weights.scales);
     add(spec.weights.zero_points);
     const WindowAttributes& window = spec.window;
-    for (const Shape& sizes : {window.strides, window.dilations, window.pads, window.output_shape})
+    for (const Shape& sizes :
+         {window.strides, window.dilations, window.pads, window.output_shape, spec.result_sizes})
       add_word(to_string(sizes));
     add_word(to_string(Shape{static_cast<Index>(spec.kind), spec.weights.output_axis, spec.groups,
                              static_cast<Index>(spec.input_mode), static_cast<Index>(spec.arithmetic.device),
