@@ -8,6 +8,7 @@
 #include "kernels/gemm/convert.h"
 #include "kernels/gemm/finishing.h"
 #include "kernels/gemm/followers.h"
+#include "kernels/gemm/word_stream.h"
 
 namespace bitwright {
 namespace {
@@ -270,8 +271,12 @@ SumBlock Gemm::sum_integers(const Product& product, const Block& block, const Wo
       sum_words(product, block, sum, space);
     } else {
       if (has_remainders) start_with_remainders(weights, block, sum, space);
-      for (Index chunk = first; chunk < std::min(first + weights.chunks_per_sum(), chunks); ++chunk) {
-        add_chunk(product, block, chunk, has_remainders || chunk > first, space);
+      const Index end = std::min(first + weights.chunks_per_sum(), chunks);
+      if (streams_words(*kernel_, block.rows)) {
+        stream_words(block.left, weights, first, end, sums);
+      } else {
+        for (Index chunk = first; chunk < end; ++chunk)
+          add_chunk(product, block, chunk, has_remainders || chunk > first, space);
       }
       sums.row_terms = block.left.terms;
       sums.column_terms = weights.column_terms(sum);
@@ -292,7 +297,11 @@ void Gemm::sum_words(const Product& product, const Block& block, Index sum, cons
   const std::int32_t* const bias = sum == 0 ? product.epilogue.integer_bias : nullptr;
   for (Index run = first; run < end; run += weights.chunks_per_word_sum()) {
     const Index run_end = std::min(run + weights.chunks_per_word_sum(), end);
-    for (Index chunk = run; chunk < run_end; ++chunk) add_chunk(product, block, chunk, chunk > run, space);
+    if (streams_words(*kernel_, block.rows)) {
+      stream_words(block.left, weights, run, run_end, block.sums(space.sums, sums_stride_));
+    } else {
+      for (Index chunk = run; chunk < run_end; ++chunk) add_chunk(product, block, chunk, chunk > run, space);
+    }
     for (Index row = 0; row < block.rows; ++row) {
       std::byte* const sums = space.sums + row * sums_stride_ * kLaneBytes;
       // A lone run passes through one row of doubles, which stays in the cache.
