@@ -26,10 +26,15 @@ std::shared_ptr<std::byte> map_huge_pages(std::size_t bytes) {
   return {static_cast<std::byte*>(start), [base, length](std::byte*) { munmap(base, length); }};
 }
 
+// glibc's own aligned blocks do not fit in the holes that others of their size have left, so loading layers
+// of one size took twice their memory.
 std::shared_ptr<std::byte> allocate_on_heap(std::size_t bytes) {
-  constexpr std::align_val_t alignment{kCacheLine};
-  auto* const start = static_cast<std::byte*>(::operator new(bytes, alignment, std::nothrow));
-  return {start, [](std::byte* memory) { ::operator delete(memory, alignment); }};
+  std::size_t room = bytes + kCacheLine;
+  void* const base = ::operator new(room, std::nothrow);
+  if (base == nullptr) return nullptr;
+  void* start = base;
+  std::align(kCacheLine, bytes, start, room);
+  return {static_cast<std::byte*>(start), [base](std::byte*) { ::operator delete(base); }};
 }
 
 std::shared_ptr<std::byte> allocate_block(std::size_t bytes) {

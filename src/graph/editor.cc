@@ -29,6 +29,21 @@ void share_constants(Node& node, const std::map<std::string, Constant>& constant
   });
 }
 
+// Most passes add few nodes or none, and sorting a large graph's misses the cache at every comparison.
+template <class Entry>
+void sort_by_position(std::vector<Entry*>& entries) {
+  const auto added = std::ranges::is_sorted_until(entries, {}, &Entry::position);
+  std::ranges::stable_sort(added, entries.end(), {}, &Entry::position);
+  std::ranges::inplace_merge(entries, added, {}, &Entry::position);
+}
+
+// As `values_read`, without its copies.
+template <class Visit>
+void for_each_value_read(const Node& node, const Visit& visit) {
+  std::ranges::for_each(node.inputs, visit);
+  if (has_subgraph(node)) std::ranges::for_each(captured_values(node), visit);
+}
+
 }  // namespace
 
 NameSource::NameSource(const Graph& graph) {
@@ -91,7 +106,7 @@ const Constant* Editor::constant(const std::string& value) const {
 void Editor::for_each_node(FunctionRef<void(const Node&)> visit) {
   std::vector<const Entry*> present;
   for (const Entry& entry : entries_) present.push_back(&entry);
-  std::ranges::stable_sort(present, {}, &Entry::position);
+  sort_by_position(present);
   for (const Entry* entry : present) {
     current_position_ = entry->position;
     if (entry->alive) visit(*entry);
@@ -156,7 +171,7 @@ void Editor::set_input(const Node& node, std::size_t position, const std::string
 
 void Editor::finish() {
   for (const Entry& entry : entries_) {
-    if (entry.alive) remove_unread_producers(entry.outputs);
+    if (entry.alive && is_unread(entry)) remove_unread_producers(entry.outputs);
   }
   std::erase_if(graph_.constants,
                 [&](const auto& named) { return readers(named.first).empty() && !is_output(named.first); });
@@ -164,7 +179,7 @@ void Editor::finish() {
   for (Entry& entry : entries_) {
     if (entry.alive) alive.push_back(&entry);
   }
-  std::ranges::stable_sort(alive, {}, &Entry::position);
+  sort_by_position(alive);
   for (std::size_t i = 0; i < alive.size(); ++i) alive[i]->position = i;
   const bool in_order = is_in_order(alive);
   graph_.nodes.reserve(alive.size());
@@ -189,9 +204,9 @@ const Node& Editor::insert(Node node, std::size_t position) {
   for (const std::string& output : entry.outputs) {
     if (!output.empty()) links_[output].producer = &entry;
   }
-  for (const std::string& value : values_read(entry)) {
+  for_each_value_read(entry, [&](const std::string& value) {
     if (!value.empty()) links_[value].readers.push_back(&entry);
-  }
+  });
   return entry;
 }
 
@@ -206,7 +221,7 @@ void Editor::remove(const Node& node) {
   for (const std::string& output : node.outputs) {
     if (producer(output) == &node) links_[output].producer = nullptr;
   }
-  for (const std::string& value : values_read(node)) unlink_reader(value, node);
+  for_each_value_read(node, [&](const std::string& value) { unlink_reader(value, node); });
 }
 
 bool Editor::is_unread(const Node& node) const {

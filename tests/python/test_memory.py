@@ -300,6 +300,17 @@ def test_many_rows_run_in_bands_under_a_limit(tmp_path):
         assert_same(session.run(None, feed), run_ours(path, feed, threads=1))
 
 
+def test_loading_leaves_no_holes_in_the_heap(executable, tmp_path):
+    """Each layer's codes are as large as the bands of floats that they are made from."""
+    np.savez(tmp_path / "x.npz", x0=normal(1, 1024))
+    peaks = []
+    for layers in (4, 20):
+        path = save(stack_model(layers, 1024), tmp_path / "m.onnx")
+        run = ["run", path, "--plan", "int8", "--threads", 1, "--input", tmp_path / "x.npz"]
+        peaks.append(peak_of(executable, *run, "-o", tmp_path / "y.npz"))
+    assert peaks[1] - peaks[0] < 1.3 * 16 * MIB
+
+
 def test_unloading_frees_the_memory(stack):
     session = bw.Session(stack[0], threads=1)
     before = session.memory_stats()
