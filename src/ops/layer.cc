@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "formats/encode.h"
+#include "kernels/conv/pooled.h"
 #include "kernels/encode/encode.h"
 #include "kernels/engine/engine.h"
 #include "kernels/gemm/convert.h"
@@ -129,7 +130,9 @@ class Layer final : public Op {
     check_types(in);
     const LayerGeometry geometry(spec_, in.shape(kLayerValues));
     ScratchLayout layout;
-    LayerStep step{filters_->plan(geometry.window, geometry.images, in.threads())};
+    Shape product = geometry.output;
+    LayerStep step{spec_.max_pool ? plan_pooled(geometry, *spec_.max_pool, in.threads(), product)
+                                  : filters_->plan(geometry.window, geometry.images, in.threads())};
     step.plan_scratch = layout.add<std::byte>(static_cast<Index>(step.plan.scratch_bytes));
     step.left = {.dtype = in.dtype(kLayerValues), .stride = shape_.inputs, .scalings = &spec_.input_scaling};
     if (spec_.input_mode == LayerInputMode::measured && spec_.kind == LayerKind::linear) {
@@ -139,7 +142,7 @@ class Layer final : public Op {
                                    geometry.window.input_pixels() * shape_.inputs, in.threads(), layout);
       step.left.rows_per_scaling = geometry.window.output_pixels();
     }
-    const Shape output = prepare_epilogue(in, geometry.output, step, layout);
+    const Shape output = prepare_epilogue(in, product, step, layout);
     return {.outputs = {{spec_.output_dtype, output}},
             .run = [this, step](const Call& call) { run(step, call); },
             .scratch_bytes = layout.bytes(),
@@ -147,6 +150,15 @@ class Layer final : public Op {
   }
 
  private:
+  // `shape` becomes that of the pool's result.
+  ConvolutionPlan plan_pooled(const LayerGeometry& geometry, const WindowAttributes& pool, int threads,
+                              Shape& shape) const {
+    const Window window = pool.resolve(sub_shape(shape, 1, 3), pool.kernel_shape);
+    std::ranges::copy(window_sizes(window, 2, &WindowAxis::output), shape.begin() + 1);
+    return plan_with_max_pool(
+        *filters_, {geometry.window, window, geometry.images, shape_.outputs, spec_.output_dtype}, threads);
+  }
+
   void check_types(const Inputs& in) const {
     const bool has_token_codes = spec_.input_mode == LayerInputMode::token_codes;
     const bool takes_codes = spec_.input_mode == LayerInputMode::given || has_token_codes ||

@@ -55,6 +55,7 @@ struct LayerSpec {
   Activation activation = {};
   DType output_dtype = DType::f32;
   Scaling output_scaling = {};
+  std::optional<WindowAttributes> max_pool = {};  ///< after them all: see kernels/conv/pooled.h
 
   FilterShape shape() const;
   LeftType left_type() const;

@@ -198,9 +198,9 @@ TEST(Convolution, DepthwiseTilesGiveThePlainCodes) {
   if (all_byte_kernels().empty()) GTEST_SKIP() << "this CPU has no such tiles";
   for (const ByteKernels* const kernels : all_byte_kernels()) {
     testing::Random random(2);
-    for (int trial = 0; trial < 100; ++trial) {
+    for (int trial = 0; trial < 150; ++trial) {
       const Index channels = random.integer(2, random.coin() ? 20 : 200);
-      const CodeConvolution c = random_convolution(random, random_window(random, 2, 5), channels, 1, 1);
+      const CodeConvolution c = random_convolution(random, random_window(random, 1, 6), channels, 1, 1);
       ASSERT_TRUE(convolves(*pack_byte_depthwise_filters(c.weights, c.shape, *kernels), c, random))
           << "trial " << trial;
     }

@@ -179,6 +179,47 @@ def test_pools_after_convolutions(op, channels):
     check([node("Conv", ["x", "w"], ["c"], group=channels), *nodes, pool], feed, same | weights)
 
 
+@pytest.mark.parametrize("seed", range(16))
+def test_a_max_pool_is_one_step_with_its_convolution_and_has_the_bits_of_two(seed, steps):
+    random = np.random.default_rng(seed)
+    inputs, outputs, groups, taps = [(3, 32, 1, 5), (64, 64, 1, 3), (24, 24, 24, 3), (16, 20, 1, 1)][seed % 4]
+    conv = {"group": groups, "pads": [taps // 2] * 4, "strides": [1 + seed // 12] * 2}
+    window = {
+        "kernel_shape": random.integers(2, 5, 2).tolist(),
+        "strides": random.integers(1, 4, 2).tolist(),
+        "dilations": random.choice([1, 1, 3], 2).tolist(),
+        "pads": random.integers(0, 2, 4).tolist(),
+        "ceil_mode": int(random.integers(2)),
+    }
+    nodes, weights = joined(
+        quantized_weight("w", normal(outputs, inputs // groups, taps, taps) / taps / 4, 0),
+        rounded("x", "a", 1 / 32, np.uint8(128)),
+        ([node("Conv", ["a", "w"], ["c"], **conv), node("Relu", ["c"], ["r"])], {}),
+        rounded("r", "q", 1 / 64, np.uint8(3)) if seed % 3 else ([node("Identity", ["r"], ["q"])], {}),
+        ([node("MaxPool", ["q"], ["y"], **window)], {}),
+    )
+    feed = {"x": normal(1 + seed % 3, inputs, int(random.integers(20, 90)), 24)}
+    model = make_model(nodes, feed, ["y"], weights)
+    apart, _ = run_ours(make_model(nodes, feed, ["y", "q"], weights), feed)
+    for threads in (1, 2, 5):
+        np.testing.assert_array_equal(run_ours(model, feed, threads=threads)[0], apart)
+    if seed < 2:
+        assert "MaxPool" not in steps(model)
+        check(nodes, feed, weights, least_db=50)
+
+
+def test_each_image_keeps_its_own_scale_under_a_fused_pool():
+    x = normal(3, 8, 40, 18) * np.float32([1, 30, 0.1]).reshape(3, 1, 1, 1) + 1
+    nodes = [
+        node("Conv", ["x", "w"], ["c"], pads=[1] * 4),
+        node("MaxPool", ["c"], ["y"], kernel_shape=[2, 2], strides=[2, 2]),
+    ]
+    weights = {"w": normal(32, 8, 3, 3)}
+    (whole,) = run_ours(make_model(nodes[:1], {"x": x}, ["c"], weights), {"x": x}, plan="int8")
+    (pooled,) = run_ours(make_model(nodes, {"x": x}, ["y"], weights), {"x": x}, plan="int8")
+    np.testing.assert_array_equal(pooled, whole.reshape(3, 32, 20, 2, 9, 2).max((3, 5)))
+
+
 def test_nan_wins_a_max_pool():
     x = normal(1, 20, 6, 6)
     x[0, 17, 2, 3] = np.nan

@@ -11,50 +11,69 @@ namespace {
 
 constexpr auto kLine = static_cast<Index>(kCacheLine);
 
-// A band is four lines of taps. Each step takes one band at one place along the width.
-Index count_bands(const FilterShape& shape) { return ceil_div(shape.taps / shape.line_taps, kLaneBytes); }
+// A band is four lines of taps. Each step takes one band at one place along the width. If there is only one
+// line, its band holds it four times over, each time moved on by a tap, and a step takes four neighbouring
+// taps.
+struct Bands {
+  explicit Bands(const FilterShape& shape)
+      : is_shifted(shape.taps == shape.line_taps),
+        count(ceil_div(shape.taps / shape.line_taps, kLaneBytes)),
+        steps(is_shifted ? ceil_div(shape.taps, kLaneBytes) : shape.line_taps) {}
 
-QuantizedWeights in_bands(const QuantizedWeights& weights, const FilterShape& shape) {
-  const Index depth = count_bands(shape) * shape.line_taps * kLaneBytes;
-  std::vector<std::int8_t> codes(weights.columns * depth);
-  for (Index tap = 0; tap < shape.taps; ++tap) {
-    const Index line = tap / shape.line_taps;
-    const Index k =
-        (line / kLaneBytes * shape.line_taps + tap % shape.line_taps) * kLaneBytes + line % kLaneBytes;
-    for (Index i = 0; i < weights.columns; ++i) codes[i * depth + k] = weights.codes[i * shape.taps + tap];
+  // Input positions from one step to the next.
+  Index spacing(const WindowAxis& width) const { return width.dilation * (is_shifted ? kLaneBytes : 1); }
+  // The positions that a band holds for a run of pixels.
+  Index span(const WindowAxis& width, Index pixels) const {
+    return (pixels - 1) * width.stride + (steps - 1) * spacing(width) + 1;
   }
-  return {std::move(codes), weights.scalings, weights.columns, depth, depth};
-}
+
+  QuantizedWeights arrange(const QuantizedWeights& weights) const {
+    const Index depth = count * steps * kLaneBytes;
+    std::vector<std::int8_t> codes(weights.columns * depth);
+    for (Index tap = 0; tap < weights.depth; ++tap) {
+      const Index line = tap / steps;
+      const Index k =
+          is_shifted ? tap : (line / kLaneBytes * steps + tap % steps) * kLaneBytes + line % kLaneBytes;
+      for (Index i = 0; i < weights.columns; ++i)
+        codes[i * depth + k] = weights.codes[i * weights.depth + tap];
+    }
+    return {std::move(codes), weights.scalings, weights.columns, depth, depth};
+  }
+
+  bool is_shifted;
+  Index count;
+  Index steps;  // of each
+};
 
 // How the lines of the output are cut into runs, and the offsets in a thread's scratch memory, which starts
 // with its ByteOutput's.
 struct Runs {
-  Runs(const WindowAxis& width, const ByteWeights& weights, Index bands) {
+  Runs(const WindowAxis& width, const ByteWeights& weights, const Bands& bands) {
     constexpr Index kUnit = 12;  // pixels: whole tiles
     const Index pixel_bytes = weights.columns() * kLaneBytes;
-    const Index reach = (width.taps - 1) * width.dilation;
+    const Index reach = bands.span(width, 1);
     // A run's bands take half the first-level cache, unless it would then share most of them with the next.
     const Index fitting =
-        (static_cast<Index>(cache_sizes().l1) / 2 / (bands * pixel_bytes) - reach) / width.stride;
-    const Index most = std::max(fitting / kUnit * kUnit, round_up(reach + 1, kUnit));
+        (static_cast<Index>(cache_sizes().l1) / 2 / (bands.count * pixel_bytes) - reach) / width.stride + 1;
+    const Index most = std::max(fitting / kUnit * kUnit, round_up(reach, kUnit));
     pixels = width.output <= most + kUnit / 2 ? width.output : most;
-    const Index span = (pixels - 1) * width.stride + reach + 1;
+    const Index span = bands.span(width, pixels);
     band_bytes = round_up(span * pixel_bytes, kLine);
-    for (Index band = 0; band < bands; ++band) {
-      for (Index tap = 0; tap < width.taps; ++tap)
-        steps.push_back(band * band_bytes + tap * width.dilation * pixel_bytes);
+    for (Index band = 0; band < bands.count; ++band) {
+      for (Index step = 0; step < bands.steps; ++step)
+        steps.push_back(band * band_bytes + step * bands.spacing(width) * pixel_bytes);
     }
     quads = ByteOutput::scratch_bytes(weights, pixels);
-    padding = quads + bands * band_bytes + kLine;  // the last vector of channels may pass the end
-    lines = padding + round_up(span * weights.columns(), kLine);
-    bytes = lines + round_up(bands * kLaneBytes * static_cast<Index>(sizeof(void*)), kLine);
+    padding = quads + bands.count * band_bytes + kLine;  // the last vector of channels may pass the end
+    lines = padding + round_up((span + bands.spacing(width)) * weights.columns(), kLine);
+    bytes = lines + round_up(bands.count * kLaneBytes * static_cast<Index>(sizeof(void*)), kLine);
   }
 
   Index pixels;
   Index band_bytes;
   std::vector<Index> steps;  // QuadRows::offsets
   Index quads;
-  Index padding;
+  Index padding;  // a line of it, or the padded line of a shifted band
   Index lines;
   Index bytes;
 };
@@ -62,25 +81,25 @@ struct Runs {
 class ByteDepthwiseFilters final : public Filters {
  public:
   ByteDepthwiseFilters(const QuantizedWeights& weights, const FilterShape& shape, const ByteKernels& kernels)
-      : channels_(shape.outputs),
-        bands_(count_bands(shape)),
-        weights_(kernels, in_bands(weights, shape), 1) {}
+      : channels_(shape.outputs), bands_(shape), weights_(kernels, bands_.arrange(weights), 1) {}
 
-  // Tasks take whole lines, as the convolutions on either side mostly do.
+  // Tasks take ranges of runs, and so mostly whole lines, as the convolutions on either side do.
   ConvolutionPlan plan(const Window& window, Index images, int threads) const override {
     constexpr Index kLeastTaskValues = 1 << 15;  // a few microseconds
     const Index pixels = images * window.output_pixels();
     if (pixels == 0) return {[](auto&&...) {}};
     const Runs runs(window.axes[2], weights_, bands_);
-    const Index lines = pixels / window.axes[2].output;
+    Window grid = window;  // has a pixel for each run, so that a cursor can walk them
+    grid.axes[2].output = ceil_div(window.axes[2].output, runs.pixels);
+    const Index count = images * grid.output_pixels();
     const Index wanted = std::clamp<Index>(pixels * channels_ / kLeastTaskValues, 1, Index{8} * threads);
-    const Index tasks = threads == 1 ? 1 : std::min(round_up(wanted, threads), lines);
+    const Index tasks = threads == 1 ? 1 : std::min(round_up(wanted, threads), count);
     const auto run = [=, this](const LeftOperand& input, const Epilogue& epilogue, ThreadPool& pool,
                                std::byte* scratch) {
       pool.run(tasks, [&](Index task, int thread) {
         std::byte* const own = scratch + thread * runs.bytes;
         ByteOutput output(weights_, input, epilogue, runs.pixels, own);
-        convolve({window, runs, input, own}, lines * task / tasks, lines * (task + 1) / tasks, output);
+        convolve({window, grid, runs, input, own}, count * task / tasks, count * (task + 1) / tasks, output);
       });
     };
     return {run, static_cast<std::size_t>(threads * runs.bytes)};
@@ -89,6 +108,7 @@ class ByteDepthwiseFilters final : public Filters {
  private:
   struct Task {
     const Window& window;
+    const Window& grid;
     const Runs& runs;
     const LeftOperand& input;
     std::byte* scratch;
@@ -98,41 +118,63 @@ class ByteDepthwiseFilters final : public Filters {
     const std::byte** lines() const { return reinterpret_cast<const std::byte**>(scratch + runs.lines); }
   };
 
-  void convolve(const Task& task, Index first_line, Index end_line, ByteOutput& output) const {
+  void convolve(const Task& task, Index first_run, Index end_run, ByteOutput& output) const {
     const WindowAxis& width = task.window.axes[2];
     const Runs& runs = task.runs;
-    Window by_lines = task.window;
-    by_lines.axes[2].output = 1;
-    WindowCursor cursor(by_lines, first_line);
-    std::fill_n(task.lines(), bands_ * kLaneBytes, nullptr);
-    for (Index line = first_line, image = -1; line < end_line; ++line, cursor.advance()) {
-      if (std::exchange(image, cursor.image()) != cursor.image())
-        std::memset(task.padding(), task.input.scaling_of(line * width.output).zero_point,
-                    runs.lines - runs.padding);
+    std::fill_n(task.lines(), bands_.count * kLaneBytes, nullptr);
+    WindowCursor cursor(task.grid, first_run);
+    Index row = first_run / task.grid.axes[2].output * width.output + cursor.at(2) * runs.pixels;
+    int zero = 0;
+    for (Index run = first_run, image = -1; run < end_run; ++run, cursor.advance()) {
+      if (std::exchange(image, cursor.image()) != cursor.image()) {
+        zero = task.input.scaling_of(row).zero_point;
+        std::memset(task.padding(), zero, runs.lines - runs.padding);
+      }
       const std::byte** next = task.lines();
       cursor.for_each_line([&](Index start) {
         *next++ = start == WindowCursor::kPadding ? nullptr : task.input.data + start * channels_;
       });
-      for (Index x = 0; x < width.output; x += runs.pixels) {
-        const Index pixels = std::min(runs.pixels, width.output - x);
-        interleave(task, width.position(x, 0), width.position(x + pixels - 1, width.taps - 1) + 1);
-        output.begin_rows(line * width.output + x, pixels);
-        for (const ByteWeights::Panel& panel : weights_.panels()) {
-          output.multiply({task.scratch + runs.quads + panel.first_column * kLaneBytes, runs.steps.data(),
-                           width.stride * channels_ * kLaneBytes, std::ssize(runs.steps)},
-                          panel);
-        }
+      const Index x = cursor.at(2) * runs.pixels;
+      const Index pixels = std::min(runs.pixels, width.output - x);
+      const Index begin = width.position(x, 0);
+      const Index end = begin + bands_.span(width, pixels);
+      bands_.is_shifted ? fill_shifted_band(task, begin, end, zero) : fill_bands(task, begin, end, zero);
+      output.begin_rows(row, pixels);
+      for (const ByteWeights::Panel& panel : weights_.panels()) {
+        output.multiply({task.scratch + runs.quads + panel.first_column * kLaneBytes, runs.steps.data(),
+                         width.stride * channels_ * kLaneBytes, std::ssize(runs.steps)},
+                        panel);
       }
+      row += pixels;
     }
   }
 
-  // Fills the bands for the input positions [begin, end) along the width.
-  void interleave(const Task& task, Index begin, Index end) const {
+  // These two are given the input positions [begin, end) along the width, and the code of padding.
+
+  void fill_shifted_band(const Task& task, Index begin, Index end, int zero) const {
+    const WindowAxis& width = task.window.axes[2];
+    const std::byte* const line = task.lines()[0];
+    const Index limit = end + 3 * width.dilation;
+    const Index first = std::clamp<Index>(0, begin, limit);
+    const Index last = std::clamp(line != nullptr ? width.input : 0, first, limit);
+    const bool is_inside = first == begin && last == limit;
+    if (!is_inside) {
+      std::memset(task.padding(), zero, (limit - begin) * channels_);
+      if (first < last)
+        std::copy(line + first * channels_, line + last * channels_,
+                  task.padding() + (first - begin) * channels_);
+    }
+    const std::byte* const start = is_inside ? line + begin * channels_ : task.padding();
+    const Index tap = width.dilation * channels_;
+    const std::array sources = {start, start + tap, start + 2 * tap, start + 3 * tap};
+    weights_.kernels().interleave(sources.data(), (end - begin) * channels_, task.scratch + task.runs.quads);
+  }
+
+  void fill_bands(const Task& task, Index begin, Index end, int zero) const {
     const Index first = std::clamp<Index>(0, begin, end);
     const Index last = std::clamp(task.window.axes[2].input, first, end);
     const Index pixel_bytes = channels_ * kLaneBytes;
-    const auto zero = std::to_integer<int>(*task.padding());
-    for (Index band = 0; band < bands_; ++band) {
+    for (Index band = 0; band < bands_.count; ++band) {
       std::byte* const quads = task.scratch + task.runs.quads + band * task.runs.band_bytes;
       if (first > begin) std::memset(quads, zero, (first - begin) * pixel_bytes);
       if (last < end) std::memset(quads + (last - begin) * pixel_bytes, zero, (end - last) * pixel_bytes);
@@ -148,16 +190,14 @@ class ByteDepthwiseFilters final : public Filters {
   }
 
   Index channels_;
-  Index bands_;
+  Bands bands_;
   ByteWeights weights_;
 };
 
 }  // namespace
 
-// With one line of taps, three bytes of each lane would be idle.
 bool suits_byte_depthwise(const FilterShape& shape) {
-  return shape.groups > 1 && shape.groups == shape.inputs && shape.groups == shape.outputs &&
-         shape.taps > shape.line_taps;
+  return shape.groups > 1 && shape.groups == shape.inputs && shape.groups == shape.outputs;
 }
 
 std::unique_ptr<Filters> pack_byte_depthwise_filters(const QuantizedWeights& weights,

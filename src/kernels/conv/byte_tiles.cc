@@ -79,6 +79,7 @@ HWY_INLINE void add_products(const PieceRows& left, Index first, const std::byte
     for (int row = 0; row < kRows; ++row) rows[row] = starts[row];
     for (Index k = 0; k < bytes; k += kLaneBytes, panel += kVectors * kVectorBytes) {
       lookahead.advance();
+      asm("" : "+r"(panel), "+r"(lookahead.address));  // or GCC would work out where each loop leaves them
       add_step(sums, panel, [&](int row, int /*v*/) HWY_ATTR { return broadcast_lane(rows[row] + k); });
     }
   }
@@ -112,19 +113,21 @@ template <int kRows, int kVectors, class Left>
 [[gnu::flatten, gnu::noinline]] void run_tiles(const Left& left, const BytePanel& panel, Index first,
                                                Index end, Lookahead& shared_lookahead) {
   const auto* const recipe = reinterpret_cast<const Recipe*>(panel.recipe);
+  Recipe::Place place;
+  if (recipe != nullptr) place = recipe->place(panel.first_row + first, panel.first_column, panel.columns);
   Lookahead lookahead = shared_lookahead;
   for (; first < end; first += kRows) {
     Sum sums[kRows][kVectors];
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
-      const Ints start = recipe != nullptr ? recipe->start(panel.first_column, v) : hn::Zero(kInts);
+      const Ints start = recipe != nullptr ? place.terms[v].start : hn::Zero(kInts);
 #pragma GCC unroll 8
       for (int row = 0; row < kRows; ++row) sums[row][v] = as_sum(start);
     }
-    if (recipe != nullptr) recipe->prefetch<kRows>(panel.first_row + first, panel.first_column);
+    if (place.residual != nullptr) recipe->prefetch_residual<kRows>(place);
     add_products(left, first, panel.weights, lookahead, sums);
     if (recipe != nullptr) {
-      recipe->write(sums, panel.first_row + first, panel.first_column, panel.columns);
+      recipe->write(sums, place);
     } else {
       store_sums(sums, reinterpret_cast<std::int32_t*>(panel.sums) + first * kWidth);
     }
@@ -163,12 +166,7 @@ void multiply_panel(const Left& left, const BytePanel& panel) {
 
 // Interleaving works within 128-bit parts, so each part is first given every fourth lane.
 HWY_INLINE Codes load_dealt(const std::byte* source) {
-  HWY_ALIGN static constexpr auto kOrder = [] {
-    std::array<std::int32_t, kLanes> order{};
-    for (Index i = 0; i < kLanes; ++i) order[i] = static_cast<std::int32_t>(i % 4 * (kLanes / 4) + i / 4);
-    return order;
-  }();
-  return hn::BitCast(kCodes, permute_lanes(load_lanes(source), load(kOrder.data())));
+  return hn::BitCast(kCodes, permute_lanes(load_lanes(source), dealing_order<4>()));
 }
 
 [[gnu::flatten]] void interleave_lines(const std::byte* const* lines, Index count, std::byte* quads) {

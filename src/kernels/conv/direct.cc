@@ -6,6 +6,7 @@
 #include "base/memory.h"
 #include "kernels/conv/byte_weights.h"
 #include "kernels/conv/gather.h"
+#include "kernels/gemm/followers.h"
 
 namespace bitwright {
 namespace {
@@ -76,8 +77,10 @@ class DirectFilters final : public Filters {
     const auto run = [=, this](const LeftOperand& input, const Epilogue& epilogue, ThreadPool& pool,
                                std::byte* scratch) {
       for (int thread = 0; thread < threads; ++thread) new (scratch + thread * layout.bytes) DirectWorker;
-      pool.run(division.blocks * division.ranges, [&](Index task, int thread) {
-        run_task(task, {window, division, layout, input, scratch + thread * layout.bytes}, epilogue);
+      const Index tasks = division.blocks * division.ranges;
+      pool.run(tasks, [&](Index task, int thread) {
+        const bool is_last = task + 1 == ceil_div(tasks * (thread + 1), threads);
+        run_task(task, {window, division, layout, input, scratch + thread * layout.bytes, is_last}, epilogue);
       });
     };
     return {run, static_cast<std::size_t>(threads * layout.bytes)};
@@ -109,6 +112,7 @@ class DirectFilters final : public Filters {
     const Layout& layout;
     const LeftOperand& input;
     std::byte* scratch;
+    bool is_last;  // of its thread's share
 
     const std::byte** table() const { return reinterpret_cast<const std::byte**>(scratch + layout.table); }
   };
@@ -129,13 +133,23 @@ class DirectFilters final : public Filters {
     }
     const std::vector<ByteWeights::Panel>& panels = weights_.panels();
     const Index count = std::ssize(panels);
-    for (Index i = count * range / division.ranges, end = count * (range + 1) / division.ranges; i < end;
-         ++i) {
+    const Index begin = count * range / division.ranges;
+    const Index end = count * (range + 1) / division.ranges;
+    Followers::of_this_thread().visit(this, panels[begin].bytes.data());
+    for (Index i = begin; i < end; ++i) {
       const Index group = shape_.groups == 1 ? 0 : i / (count / shape_.groups);
       if (std::exchange(worker.group, group) != group) fill_table(task, group, first, rows);
       worker.output->multiply({task.table(), rows, pieces_, steps_}, panels[i],
-                              panels[i + 1 < count ? i + 1 : 0].bytes);
+                              upcoming(i, task.is_last && i + 1 == end));
     }
+  }
+
+  // The next layer's panels are of unknown size, and often deeper.
+  std::span<const std::byte> upcoming(Index panel, bool ends_layer) const {
+    const std::vector<ByteWeights::Panel>& panels = weights_.panels();
+    const std::byte* const follower = ends_layer ? Followers::of_this_thread().next() : nullptr;
+    if (follower != nullptr) return {follower, std::min(2 * panels[0].bytes.size(), cache_sizes().l2 / 4)};
+    return panels[panel + 1 < std::ssize(panels) ? panel + 1 : 0].bytes;
   }
 
   static void point_at(const std::byte** places, Index count, const std::byte* first, Index stride) {

@@ -7,6 +7,9 @@
 #define BITWRIGHT_REQUANTIZE_INL
 #endif
 
+#include <array>
+#include <new>
+
 #include "kernels/gemm/epilogue.h"
 #include "kernels/vector/lanes-inl.h"
 
@@ -58,28 +61,62 @@ HWY_INLINE void store_first(Codes codes, std::uint8_t* target, Index count) {
 }
 #endif
 
+/// For `permute_lanes`: takes the lanes for a matrix of kRows rows, and transposes it.
+template <Index kRows>
+HWY_INLINE Ints dealing_order() {
+  HWY_ALIGN static constexpr auto kOrder = [] {
+    std::array<std::int32_t, kLanes> order{};
+    for (Index i = 0; i < kLanes; ++i)
+      order[i] = static_cast<std::int32_t>(i % kRows * (kLanes / kRows) + i / kRows);
+    return order;
+  }();
+  return load(kOrder.data());
+}
+
+/// `Encoder::encode` for a few vectors at once, with a clamp or no activation.
+class Packer {
+ public:
+  HWY_INLINE Packer(Scaling scaling, const Activation& activation)
+      : inverse_(splat(1 / scaling.scale)),
+        zero_point_(hn::Set(kWords, static_cast<std::int16_t>(scaling.zero_point))) {
+    const bool clamps = activation.kind == Activation::Kind::clamp;
+    const Encoder encoder(scaling,
+                          clamps ? Range{activation.alpha, activation.beta} : Range{-kInfinity, kInfinity});
+    lowest_ = hn::Set(kCodes, static_cast<std::uint8_t>(hn::GetLane(encoder.encode(splat(-kInfinity)))));
+    highest_ = to_floats(hn::Sub(encoder.encode(splat(kInfinity)), hn::Set(kInts, scaling.zero_point)));
+    order_ = dealing_order<kLanes / 4>();
+  }
+
+  /// Rounding is monotone, so the clamp may come after it. The minimum lets NaN through, to the lowest code.
+  template <int kVectors>
+  HWY_INLINE Codes encode(const Floats (&values)[kVectors]) const {
+    const auto whole = [&](int v) HWY_ATTR {
+      return nearest(hn::Min(highest_, hn::Mul(values[v < kVectors ? v : 0], inverse_)));
+    };
+    const Words first = hn::SaturatedAdd(pack(whole(0), whole(1)), zero_point_);
+    const Words second = kVectors > 2 ? hn::SaturatedAdd(pack(whole(2), whole(3)), zero_point_) : first;
+    return hn::BitCast(kCodes,
+                       permute_lanes(hn::BitCast(kInts, hn::Max(pack(first, second), lowest_)), order_));
+  }
+
+ private:
+  Floats inverse_;
+  Floats highest_;  // less the zero point
+  Words zero_point_;
+  Codes lowest_;
+  Ints order_;
+};
+
 /// All that one layer's tiles need. The terms of its columns follow it in memory.
 class Recipe {
  public:
   HWY_INLINE Recipe(const Epilogue& epilogue, Scaling input, const ColumnTerms& terms, Index columns)
       : rounding_(epilogue.rounding.value_or(Scaling{})),
         decoder_(epilogue.residual.scaling),
-        inverse_(splat(1 / epilogue.output.scaling.scale)),
-        zero_point_(hn::Set(kWords, static_cast<std::int16_t>(epilogue.output.scaling.zero_point))),
+        packer_(epilogue.output.scaling, epilogue.activation),
         output_(epilogue.output),
         residual_(epilogue.residual),
         rounds_(epilogue.rounding.has_value()) {
-    const Activation& activation = epilogue.activation;
-    const Encoder encoder(output_.scaling, activation.kind == Activation::Kind::clamp
-                                               ? Range{activation.alpha, activation.beta}
-                                               : Range{-kInfinity, kInfinity});
-    lowest_ = hn::Set(kCodes, static_cast<std::uint8_t>(hn::GetLane(encoder.encode(splat(-kInfinity)))));
-    highest_ =
-        to_floats(hn::Sub(encoder.encode(splat(kInfinity)), hn::Set(kInts, output_.scaling.zero_point)));
-    HWY_ALIGN std::int32_t order[kLanes];
-    for (Index i = 0; i < kLanes; ++i)
-      order[i] = static_cast<std::int32_t>(i % (kLanes / 4) * 4 + i / (kLanes / 4));
-    order_ = load(order);
     for_each_vector(columns, [&](Index i, auto count) HWY_ATTR {
       const Ints bias =
           epilogue.integer_bias != nullptr ? load(epilogue.integer_bias + i, count) : hn::Zero(kInts);
@@ -90,82 +127,76 @@ class Recipe {
     });
   }
 
-  /// What the sums of vector `v` from `column` on start from.
-  HWY_INLINE Ints start(Index column, int v) const { return terms_from(column)[v].start; }
-
-  template <int kRows>
-  HWY_INLINE void prefetch(Index row, Index column) const {
-    if (residual_.data == nullptr) return;
-#pragma GCC unroll 8
-    for (int i = 0; i < kRows; ++i)
-      __builtin_prefetch(residual_.data + (row + i) * residual_.stride + column);
-  }
-
-  template <int kRows, int kVectors>
-  HWY_INLINE void write(const Sum (&sums)[kRows][kVectors], Index row, Index column, Index columns) const {
-    // Copies, which the stores cannot change.
-    const Index stride = output_.stride;
-    const Index residual_stride = residual_.stride;
-    const bool has_residual = residual_.data != nullptr;
-    auto* target = reinterpret_cast<std::uint8_t*>(output_.data) + row * stride + column;
-    const auto* residual = reinterpret_cast<const std::uint8_t*>(residual_.data);
-    Index place = row * residual_stride + column;
-    const Terms* const terms = terms_from(column);
-#pragma GCC unroll 8
-    for (int i = 0; i < kRows; ++i, target += stride, place += residual_stride) {
-      Floats values[kVectors];
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v)
-        values[v] = hn::MulAdd(to_floats(as_ints(sums[i][v])), terms[v].scale, terms[v].bias);
-      if (has_residual) add_residual(values, residual + place, columns);
-      store_first(encode(values), target, columns);
-    }
-  }
-
- private:
+  /// Of one vector of columns.
   struct Terms {
-    Ints start;
+    Ints start;  ///< what the sums start from
     Floats scale;
     Floats bias;
   };
 
-  HWY_INLINE const Terms* terms_from(Index column) const {
-    return reinterpret_cast<const Terms*>(this + 1) + static_cast<std::size_t>(column) / kLanes;
+  /// Where the next tile of a panel goes.
+  struct Place {
+    const Terms* terms = nullptr;
+    std::uint8_t* output = nullptr;
+    const std::uint8_t* residual = nullptr;
+    Index columns = 0;
+  };
+
+  HWY_INLINE Place place(Index row, Index column, Index columns) const {
+    const auto* const residual = reinterpret_cast<const std::uint8_t*>(residual_.data);
+    return {reinterpret_cast<const Terms*>(this + 1) + column / kLanes,
+            reinterpret_cast<std::uint8_t*>(output_.data) + row * output_.stride + column,
+            residual != nullptr ? residual + row * residual_.stride + column : nullptr, columns};
   }
 
-  template <int kVectors>
-  HWY_INLINE void add_residual(Floats (&values)[kVectors], const std::uint8_t* codes, Index columns) const {
-    if (HWY_UNLIKELY(rounds_)) {
-#pragma GCC unroll 4
-      for (Floats& value : values) value = rounding_.round(value);
-    }
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) {
-      const Ints loaded =
-          v + 1 < kVectors ? load(codes + v * kLanes) : load_first(codes + v * kLanes, columns - v * kLanes);
-      values[v] = hn::Add(values[v], decoder_.decode(loaded));
-    }
+  template <int kRows>
+  HWY_INLINE void prefetch_residual(const Place& place) const {
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) __builtin_prefetch(place.residual + i * residual_.stride);
   }
 
-  // Rounding is monotone, so the clamp may come after it. The minimum lets NaN through, to the lowest code.
-  template <int kVectors>
-  HWY_INLINE Codes encode(const Floats (&values)[kVectors]) const {
-    const auto whole = [&](int v) HWY_ATTR {
-      return nearest(hn::Min(highest_, hn::Mul(values[std::min(v, kVectors - 1)], inverse_)));
-    };
-    const Words first = hn::SaturatedAdd(pack(whole(0), whole(1)), zero_point_);
-    const Words second = kVectors > 2 ? hn::SaturatedAdd(pack(whole(2), whole(3)), zero_point_) : first;
-    return hn::BitCast(kCodes,
-                       permute_lanes(hn::BitCast(kInts, hn::Max(pack(first, second), lowest_)), order_));
+  /// Each stage takes the whole tile, so that its constants are loaded once. `place` moves on.
+  template <int kRows, int kVectors>
+  HWY_INLINE void write(const Sum (&sums)[kRows][kVectors], Place& place) const {
+    Floats values[kRows][kVectors];
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v)
+        values[i][v] = hn::MulAdd(to_floats(as_ints(sums[i][v])), place.terms[v].scale, place.terms[v].bias);
+    }
+    if (place.residual != nullptr) add_residual(values, place);
+    const Packer packer = packer_;  // copies, which the stores cannot change
+    const Index stride = output_.stride;
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i, place.output += stride)
+      store_first(packer.encode(values[i]), place.output, place.columns);
+  }
+
+ private:
+  template <int kRows, int kVectors>
+  HWY_INLINE void add_residual(Floats (&values)[kRows][kVectors], Place& place) const {
+    if (rounds_) {
+#pragma GCC unroll 8
+      for (auto& row : values) {
+#pragma GCC unroll 4
+        for (Floats& value : row) value = rounding_.round(value);
+      }
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i, place.residual += residual_.stride) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        const std::uint8_t* const codes = place.residual + v * kLanes;
+        const Ints loaded = v + 1 < kVectors ? load(codes) : load_first(codes, place.columns - v * kLanes);
+        values[i][v] = hn::Add(values[i][v], decoder_.decode(loaded));
+      }
+    }
   }
 
   Encoder rounding_;
   Encoder decoder_;
-  Floats inverse_;
-  Floats highest_;  // less the zero point
-  Words zero_point_;
-  Codes lowest_;
-  Ints order_;
+  Packer packer_;
   MatrixOf<std::byte> output_;
   MatrixOf<const std::byte> residual_;
   bool rounds_;

@@ -8,6 +8,7 @@
 #include "kernels/conv/byte_tiles.h"
 #include "kernels/conv/centred.h"
 #include "kernels/conv/winograd_transforms.h"
+#include "kernels/gemm/followers.h"
 
 namespace bitwright {
 namespace {
@@ -204,6 +205,7 @@ class WinogradFilters final : public Filters {
     const ColumnBlock& columns = blocks_[task % std::ssize(blocks_)];
     const Index first = tiling.tiles * block / tiling.blocks;
     const Index tiles = tiling.tiles * (block + 1) / tiling.blocks - first;
+    Followers::of_this_thread().visit(this, panel(columns.pieces.front().panel, 0));
     const WindowCursor start(tiling.grid, first);
     if (std::exchange(*space.block, block) != block) read_tiles(tiling, start, tiles, input, space);
     for (const Piece& piece : columns.pieces) {

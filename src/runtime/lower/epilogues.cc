@@ -1,6 +1,8 @@
+#include "kernels/conv/pools.h"
 #include "rewrite/gating_match.h"
 #include "runtime/lower/passes.h"
 #include "runtime/lower/transformer.h"
+#include "runtime/program.h"
 
 namespace bitwright {
 namespace {
@@ -34,6 +36,7 @@ class Chain {
     take_residual();
     take_activation();
     take_quantizing();
+    take_max_pool();
   }
 
   void replace_nodes(Editor& editor, const Node& layer) const {
@@ -97,6 +100,27 @@ class Chain {
     last_ = quantize;
   }
 
+  // Every band reads all the weights, so they must stay in the cache.
+  void take_max_pool() {
+    const Node* const pool = editor_.sole_reader(result());
+    if (pool == nullptr || pool->domain != kRuntimeDomain || pool->op != "MaxPool") return;
+    const Constant& weights = spec_.weights.values;
+    if (spec_.kind != LayerKind::conv || rank_of(weights.shape()) != 4 || !is_coded(spec_.left_type()) ||
+        !inputs_[kLayerResidual].empty() || weights.size() > static_cast<Index>(cache_sizes().l2) / 8 ||
+        !PooledImages{{}, 1, spec_.shape().outputs, spec_.output_dtype}.fills_vectors()) {
+      return;
+    }
+    spec_.max_pool = with_context(describe(*pool), [&] {
+      Attributes attributes(*pool);
+      WindowAttributes window(attributes);
+      window.ceil_mode = attributes.flag("ceil_mode");
+      attributes.ignore("storage_order");  // it concerns the indices, which are not wanted
+      attributes.require_all_read();
+      return window;
+    });
+    last_ = pool;
+  }
+
   const Editor& editor_;
   LayerSpec spec_;
   std::vector<std::string> inputs_;
@@ -116,7 +140,8 @@ void take_input_quantizing(Editor& editor, const Node& layer) {
 
 void extend_layers(Editor& editor, void (Chain::*take)()) {
   editor.for_each_node([&](const Node& node) {
-    if (layer_spec(node) == nullptr || layer_spec(node)->output_dtype != DType::f32) return;
+    const LayerSpec* const spec = layer_spec(node);
+    if (spec == nullptr || spec->output_dtype != DType::f32 || spec->max_pool) return;
     Chain chain(editor, node);
     (chain.*take)();
     chain.replace_nodes(editor, node);
