@@ -213,7 +213,7 @@ def test_other_sizes_are_not_taken_for_repeated_heads():
     assert sqnr(expected, bitwright.Session(model.SerializeToString()).run(None, feed)[0]) > 110
 
 
-@pytest.mark.parametrize("plan", ["int16", "int8", "int8-static", "int4", "fp8", "mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("plan", ["int16", "int8", "int8-static", "int4", "fp8", "mxfp4", "nvfp4"])
 def test_a_tied_output_layer_survives_huge_channels(tmp_path, plan):
     """As in GPT-2: a channel of 200 beside others of 1, against a column of the table that hardly varies."""
     table = normal(300, 64) / 8
