@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdlib>
 #include <map>
+#include <numeric>
 
 #include "text.h"
 
@@ -39,6 +40,14 @@ std::string formats_text(const SearchReport& search) {
   for (std::size_t i = 0; i < std::min(by_count.size(), kMostListed); ++i)
     line += fmt::format("{}{} {}", i > 0 ? ", " : "", by_count[i].second, by_count[i].first);
   return line + (by_count.size() > kMostListed ? ", ..." : "");
+}
+
+// That of the largest input, which the others usually follow.
+std::string shape_text(const SearchReport& search) {
+  const auto largest = std::ranges::max_element(search.timed_shapes, {}, [](const auto& input) {
+    return std::accumulate(input.second.begin(), input.second.end(), std::int64_t{1}, std::multiplies());
+  });
+  return largest == search.timed_shapes.end() ? "" : ", at " + to_string(largest->second);
 }
 
 std::string fixed_plan_text(const SearchReport& search) {
@@ -130,10 +139,8 @@ void print_findings(const SearchReport& search) {
   fmt::print("\nSearched for the least {} on {}, with {}:\n", search.minimize, search.target,
              counted(search.selection_samples, "sample"));
   Table table("ll");
-  const std::string shape =
-      search.timed_shapes.size() == 1 ? ", at " + to_string(search.timed_shapes.begin()->second) : "";
   table.add({"predicted", fmt::format("{} -> {}{}", search_cost_text(search, search.float_cost),
-                                      search_cost_text(search, search.cost), shape)});
+                                      search_cost_text(search, search.cost), shape_text(search))});
   if (const std::string formats = formats_text(search); !formats.empty()) table.add({"layers", formats});
   const auto tuned = std::ranges::count_if(search.layers, [](const LayerSensitivity& layer) {
     return layer.chosen && layer.formats[*layer.chosen].format.find('+') != std::string::npos;

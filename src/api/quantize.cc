@@ -161,6 +161,7 @@ class Quantization {
     if (search_) plan_ = search_->plan();
     report_ = {.plan = plan_.name, .source_bytes = source_.file_bytes};
     page_.forget_batches();
+    if (search_) page_.offer(search_->typical_batch());  // the page times its first batch
     Model model = with_context(file_, [&] { return make_model(); });
     const Samples batches = with_context(file_, [&] { return choose_measured_samples(); });
     Answers reference = with_context(file_, [&] { return Answers(source_.graph, batches, workspace_); });

@@ -88,7 +88,9 @@ def test_sensitivity_marks_each_layers_chosen_format(browser, searched):
     browser.open(page)
     browser.click("#sensitivity .choices button", "SQNR at the outputs")
     chosen = [layer.formats[layer.chosen] for layer in report.search.layers]
-    assert column(browser, "sensitivity", 3) == [effect.format for effect in chosen]
+    assert column(browser, "sensitivity", 3) == [
+        effect.format.replace("+", "", 1).replace("+", ", ") for effect in chosen
+    ]
     assert browser.texts("#sensitivity .picked") == [f"{effect.sqnr:.1f} dB" for effect in chosen]
 
 

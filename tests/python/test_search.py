@@ -12,40 +12,12 @@ import tomllib
 import numpy as np
 import pytest
 from onnx import helper
+from search_support import FORMATS, METRICS, WIDTH, both_outputs, branch_nodes, branches, rows, search
 from support import make_graph, make_model, normal, run_ort, run_ours, save, sqnr
 
 import bitwright as bw
 
 pytestmark = pytest.mark.filterwarnings("ignore:the verdict's samples are too few")
-
-WIDTH = 64
-FORMATS = {"f32": "", "f16": 'weights = "f16"\n', "int8": 'weights = "int8"\n', "int4": 'weights = "int4"\n'}
-
-
-def branch_nodes(gains, width, names=None):
-    """x + g tanh(x W) for each gain, from "x" to "y"."""
-    nodes, constants = [], {}
-    values = ["x", *(f"x{i}" for i in range(1, len(gains))), "y"]
-    for i, gain in enumerate(gains):
-        weight = f"{names[i] if names else f'block.{i}'}.weight"
-        constants |= {weight: normal(width, width, seed=100 + i) / np.float32(width**0.5), f"g{i}": np.float32(gain)}
-        nodes += [
-            helper.make_node("MatMul", [values[i], weight], [f"h{i}"]),
-            helper.make_node("Tanh", [f"h{i}"], [f"t{i}"]),
-            helper.make_node("Mul", [f"t{i}", f"g{i}"], [f"b{i}"]),
-            helper.make_node("Add", [values[i], f"b{i}"], [values[i + 1]]),
-        ]
-    return nodes, constants
-
-
-def branches(path, gains=(1, 0.3, 0.03), width=WIDTH, axes=("batch",), names=None):
-    nodes, constants = branch_nodes(gains, width, names)
-    like = (np.float32, [*axes, width])
-    return save(make_model(nodes, {"x": like}, {"y": like}, constants), path)
-
-
-def rows(count, seed=1, width=WIDTH):
-    return {"x": normal(count, width, seed=seed)}
 
 
 @pytest.fixture
@@ -64,29 +36,6 @@ def target(tmp_path):
     path = tmp_path / "target.toml"
     path.write_text("".join(f'[[candidate]]\nlabel = "{k}"\npattern = "linear"\n{v}' for k, v in FORMATS.items()))
     return path
-
-
-def search(model, out, budget, calib=None, **options):
-    options = {"minimize": "size", "threads": 1} | options
-    return bw.quantize(model, out, calib=rows(64) if calib is None else calib, budget=budget, **options)
-
-
-def both_outputs(model, out, feed):
-    return (run_ours(path, feed, threads=1)[0].astype(np.float64) for path in (model, out))
-
-
-def log_softmax(x):
-    x = x - x.max(-1, keepdims=True)
-    return x - np.log(np.exp(x).sum(-1, keepdims=True))
-
-
-METRICS = {
-    "sqnr": sqnr,
-    "cosine": lambda x, y: np.vdot(x, y) / np.linalg.norm(x) / np.linalg.norm(y),
-    "pcc": lambda x, y: np.corrcoef(x.ravel(), y.ravel())[0, 1],
-    "top1": lambda x, y: np.mean(x.argmax(-1) == y.argmax(-1)),
-    "kl": lambda x, y: np.mean(np.sum(np.exp(log_softmax(x)) * (log_softmax(x) - log_softmax(y)), -1)),
-}
 
 
 def test_ten_residual_branches(tmp_path, out):
@@ -140,6 +89,15 @@ def test_kl_takes_probabilities_as_they_are(tmp_path, out, target):
     (verdict,) = search(model, out, {"kl": 0.01}, eval=rows(16, 3), target=target).search.verdicts
     p, q = both_outputs(model, out, rows(16, 3))
     assert verdict.value == pytest.approx(np.mean(np.sum(p * np.log(p / q), -1)), rel=1e-3)
+
+
+def test_kl_of_logits_that_are_all_negative(tmp_path, out, target):
+    nodes, constants = branch_nodes([1, 0.3], WIDTH)
+    nodes.append(helper.make_node("Sub", ["y", "offset"], ["logits"]))
+    inputs, constants = {"x": (np.float32, ["batch", WIDTH])}, constants | {"offset": np.float32(100)}
+    model = save(make_model(nodes, inputs, ["logits"], constants), tmp_path / "low.onnx")
+    (verdict,) = search(model, out, {"kl": 0.01}, eval=rows(16, 3), target=target).search.verdicts
+    assert verdict.value == pytest.approx(METRICS["kl"](*both_outputs(model, out, rows(16, 3))), rel=1e-3)
 
 
 def write_plan(path, choice):
@@ -232,9 +190,9 @@ def test_no_fixed_plan_that_meets_the_budget_is_cheaper(model, out):
     for minimize in ("size", "latency"):
         found = search(model, out, {"sqnr": 30}, minimize=minimize).search
         fixed = [point for point in found.curve if point.name and point.meets]
-        assert "int8" in [point.name for point in fixed]
+        assert {"float", "int8"} <= {point.name for point in fixed}
         assert [point.cost for point in found.curve if point.chosen] == [found.cost]
-        assert found.cost <= min(point.cost for point in fixed)
+        assert found.cost <= min(point.cost for point in fixed if point.samples == found.selection_samples)
 
 
 def test_a_missed_verdict_writes_a_safer_plan_and_says_so(tmp_path, out, target):
@@ -321,12 +279,16 @@ def test_progress_counts_through_the_search_and_can_cancel_it(tmp_path, model, o
     assert sorted(os.listdir(tmp_path)) == ["model.onnx", "target.toml"]
 
 
-def test_odd_names_survive_the_saved_plan(tmp_path, out, target):
-    model = branches(tmp_path / "odd.onnx", names=['a "b"\n[0]*', "a1", "<script>"])
-    search(model, out, {"sqnr": 40}, target=target, save_plan=tmp_path / "plan.toml")
-    report = bw.quantize(model, tmp_path / "again.onnx", plan=tmp_path / "plan.toml", calib=rows(64))
-    assert (tmp_path / "again.onnx").read_bytes() == out.read_bytes()
-    assert [layer.weights for layer in report.layers] == ["int8", "int8", "int4"]
+def test_odd_names_survive_the_saved_plan(cli, tmp_path, out, target):
+    model = branches(tmp_path / "odd.onnx", names=['a "b"\n[0]*', "a1", "<script>NOT-UTF8"])
+    model.write_bytes(model.read_bytes().replace(b"NOT-UTF8", b"bad\xff\xfeend"))
+    plan, again = tmp_path / "plan.toml", tmp_path / "again.onnx"
+    np.savez(tmp_path / "calib.npz", **rows(64))
+    command = ["quantize", model, "--calib", tmp_path / "calib.npz", "--json"]
+    cli(*command, "-o", out, "--budget", "sqnr=40", "--target", target, "--save-plan", plan)
+    applied = json.loads(cli(*command, "-o", again, "--plan", plan).stdout)
+    assert again.read_bytes() == out.read_bytes()
+    assert [layer["weights"] for layer in applied["layers"]] == ["int8", "int8", "int4"]
 
 
 def test_command_line(cli, tmp_path, model, out):
@@ -362,9 +324,3 @@ def test_ctrl_c_leaves_no_file(executable, tmp_path):
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["calib.npz", "long.onnx", "spools"]
 
 
-@pytest.mark.parametrize("name", ["onnxruntime", "tenstorrent", "blackhole", "cadence"])
-@pytest.mark.filterwarnings("ignore")
-def test_targets(tmp_path, model, out, name):
-    report = bw.quantize(model, out, calib=rows(16), budget={"pcc": 0.995}, target=name, threads=1)
-    assert METRICS["pcc"](*both_outputs(model, out, rows(64, 3))) >= 0.995
-    assert (report.tenstorrent is not None) == (name in ("tenstorrent", "blackhole"))

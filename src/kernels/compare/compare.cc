@@ -38,6 +38,11 @@ bool are_probabilities(std::span<const float> row) {
          std::abs(std::accumulate(row.begin(), row.end(), 0.0) - 1) < 1e-3;
 }
 
+// Unlike a Range's, it may be negative, as all of GPT-2's logits are.
+double largest(const float* x, Index n) {
+  return std::accumulate(x, x + n, x[0], [](float most, float each) { return each > most ? each : most; });
+}
+
 // With u = log(q / p), the divergence is the sum of p (exp(u) - 1 - u). No term is negative, so a small
 // divergence is not lost in the rounding of large terms.
 double divergence_of_logits(const float* x, const float* y, float* p, float* q, Index n) {
@@ -46,8 +51,7 @@ double divergence_of_logits(const float* x, const float* y, float* p, float* q, 
   kernels.shifted_exp(y, q, n);
   const double p_sum = std::accumulate(p, p + n, 0.0);
   const double q_sum = std::accumulate(q, q + n, 0.0);
-  const double shift =
-      (kernels.range(x, n).high + std::log(p_sum)) - (kernels.range(y, n).high + std::log(q_sum));
+  const double shift = (largest(x, n) + std::log(p_sum)) - (largest(y, n) + std::log(q_sum));
   const double q_scale = p_sum / q_sum;
   double sum = 0;
   for (Index i = 0; i < n; ++i) {

@@ -23,9 +23,36 @@ bool have_same_settings(const Annotation& a, const Annotation& b) {
   return have_same_operands(a, b) && a.outputs == b.outputs && a.bias == b.bias && a.observer == b.observer;
 }
 
-std::string literal_glob(std::string_view name) {
+// The kernels' time depends on the widths and the blocks, and not on how scales and zero points are chosen.
+bool have_like_operands(const Annotation& a, const Annotation& b) {
+  return a.weights.element.bits == b.weights.element.bits && a.weights.is_scaled() == b.weights.is_scaled() && a.weights.block == b.weights.block &&
+         a.activations == b.activations && a.arithmetic == b.arithmetic;
+}
+
+// A row of a table is read in no time, whatever its format.
+bool take_like_times(const Annotation& a, const Annotation& b) {
+  return a.layer.kernel == Layer::Kernel::lookup || have_like_operands(a, b);
+}
+
+// TOML holds only UTF-8, while a model's names may be any bytes.
+bool fits_in_toml(const std::string& name) {
+  if (std::ranges::all_of(name, [](unsigned char c) { return c < 0x80; })) return true;
+  try {
+    parse_plan("", text("[[rule]]\nname = {}\n", toml_string(name)));
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+std::string literal_glob(const std::string& name) {
+  const bool is_text = fits_in_toml(name);
   std::string glob;
   for (const char c : name) {
+    if (!is_text && static_cast<unsigned char>(c) >= 0x80) {
+      glob += '?';
+      continue;
+    }
     if (std::string_view("*?[\\").find(c) != std::string_view::npos) glob += '\\';
     glob += c;
   }
@@ -104,7 +131,7 @@ class MenuMaker {
     taken_.insert(plain.layer.nodes.begin(), plain.layer.nodes.end());
     const Layer& layer = site.layer();
     const auto unique = std::ranges::find_if(
-        layer.aliases, [&](const std::string& alias) { return bearers_.at(alias).size() == 1; });
+        layer.aliases, [&](const std::string& alias) { return bearers_.at(alias).size() == 1 && fits_in_toml(alias); });
     site.name = layer.name;
     site.glob = literal_glob(unique != layer.aliases.end() ? *unique : layer.output);
     site_numbers_.emplace(layer.nodes[0], menu_.sites.size());
@@ -167,8 +194,9 @@ class MenuMaker {
     // On this model, such a plan is only another name for float.
     if (name != kFloatLabel && std::ranges::all_of(annotations.layers, &Annotation::is_float)) return;
     const std::optional<Choice> same = choice_where(at_sites, have_same_settings);
-    menu_.fixed_plans.push_back(
-        {name, is_exact ? same : std::nullopt, same ? same : choice_where(at_sites, have_same_operands)});
+    std::optional<Choice> nearest = same ? same : choice_where(at_sites, have_same_operands);
+    if (!nearest) nearest = choice_where(at_sites, take_like_times);
+    menu_.fixed_plans.push_back({name, is_exact ? same : std::nullopt, nearest});
   }
 
   std::optional<Choice> choice_where(const std::vector<const Annotation*>& at_sites,

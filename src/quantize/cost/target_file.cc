@@ -195,8 +195,20 @@ class FileTarget final : public DeviceTarget {
 
   Costs price_latency(const Model& model, const Menu& menu, const Workload& workload) const override {
     return price_by_rates(model, menu, workload, [&](const Candidate& candidate) {
-      return candidate.offer ? file_.rates[*candidate.offer].value_or(Rates()) : Rates();
+      const std::optional<std::size_t> offer =
+          candidate.offer ? candidate.offer : float_offer_for(candidate.annotation.pattern);
+      return offer ? file_.rates[*offer].value_or(Rates()) : Rates();
     });
+  }
+
+  // It prices the layers for which there is no choice.
+  std::optional<std::size_t> float_offer_for(const std::string& pattern) const {
+    const std::vector<Offer>& offers = file_.offers.rules;
+    const auto found = std::ranges::find_if(offers, [&](const Offer& each) {
+      return each.settings.empty() && each.selection.empty() &&
+             (each.patterns.empty() || std::ranges::count(each.patterns, pattern) > 0);
+    });
+    return found != offers.end() ? std::optional<std::size_t>(found - offers.begin()) : std::nullopt;
   }
 
   TargetFile file_;

@@ -19,6 +19,9 @@ using TimingClock = std::chrono::steady_clock;
 constexpr int kFewestRounds = 5;
 constexpr int kMostRounds = 31;
 constexpr double kSecondsOfRounds = 2;
+// Layers with one input are merged if they agree. Parting them takes at least this share of one's time, for
+// rounding the input again; that is less than the clock's noise in a probe.
+constexpr double kLeastCostOfParting = 0.2;
 
 double seconds_after(TimingClock::time_point start) {
   return std::chrono::duration<double>(TimingClock::now() - start).count();
@@ -95,10 +98,14 @@ class Timing {
   }
   bool is_measured(std::size_t member) const { return skeleton_->is_measured[members_[member].region]; }
 
-  std::size_t add_probe(const Choice& choice) {
+  bool is_table(std::size_t site) const { return menu_.sites[site].layer().kernel == Layer::Kernel::lookup; }
+
+  // A table's rows are read in no time in any format, so it is not worth converting.
+  std::size_t add_probe(Choice choice) {
+    for (std::size_t i = 0; i < choice.size(); ++i) choice[i] = is_table(i) ? 0 : choice[i];
     const auto same = std::ranges::find(probes_, choice, &Probe::choice);
     if (same != probes_.end()) return same - probes_.begin();
-    probes_.push_back({choice});
+    probes_.push_back({std::move(choice)});
     return probes_.size() - 1;
   }
 
@@ -223,7 +230,7 @@ class Timing {
     for (std::size_t i = 0; i < menu_.sites.size(); ++i) {
       std::vector<double>& own = costs_.own.emplace_back(1, seconds_of_kind(i, all_float));
       for (const Candidate& candidate : std::span(menu_.sites[i].candidates).subspan(1))
-        own.push_back(seconds_of_kind(i, probes_[uniform_.at(candidate.label)]));
+        own.push_back(is_table(i) ? own[0] : seconds_of_kind(i, probes_[uniform_.at(candidate.label)]));
     }
   }
 
@@ -261,11 +268,17 @@ class Timing {
     for (const Adjacency& each : adjacencies_) {
       Coupling& coupling = costs_.couplings.emplace_back(Coupling{each.sites});
       const std::size_t way = each.share_input ? 1 : 0;
-      for (const Candidate& a : menu_.sites[each.sites[0]].candidates) {
+      const auto [first, second] = each.sites;
+      for (std::size_t i = 0; i < costs_.own[first].size(); ++i) {
         std::vector<double>& row = coupling.extra.emplace_back();
-        for (const Candidate& b : menu_.sites[each.sites[1]].candidates)
-          row.push_back(
-              a.label == b.label ? 0 : each.values * std::max(rates[a.label][way], rates[b.label][way]));
+        for (std::size_t j = 0; j < costs_.own[second].size(); ++j) {
+          const std::string& a = label_at(first, i);
+          const std::string& b = label_at(second, j);
+          const double seen = each.values * std::max(rates[a][way], rates[b][way]);
+          const double least =
+              each.share_input ? kLeastCostOfParting * std::min(costs_.own[first][i], costs_.own[second][j]) : 0;
+          row.push_back(a == b ? 0 : std::max(seen, least));
+        }
       }
     }
   }

@@ -9,14 +9,10 @@ namespace {
 double decibels(double noise_to_signal) { return -10 * std::log10(noise_to_signal); }
 
 PlanPoint plan_point(const SearchJob& job, const Contender& contender, bool chosen) {
-  PlanPoint point{contender.name, contender.cost, {}, contender.run.samples, contender.meets, chosen};
+  PlanPoint point{contender.name, contender.cost, {}, contender.run.samples, contender.passes(), chosen};
   for (std::size_t k = 0; k < contender.run.evidence.size(); ++k)
     point.values.push_back(job.criteria[k].verdict(contender.run.evidence[k]).value);
   return point;
-}
-
-double stored_bytes(const Annotation& annotation) {
-  return static_cast<double>(annotation.layer.weight_count()) * bits_per_value(annotation.weights) / 8;
 }
 
 LayerSensitivity layer_sensitivity(const SearchJob& job, const Sensitivity& sensitivity,
@@ -25,8 +21,9 @@ LayerSensitivity layer_sensitivity(const SearchJob& job, const Sensitivity& sens
   LayerSensitivity layer{place.name, place.candidates.back().annotation.pattern};
   for (std::size_t i = 0; i < sensitivity.variants()[site].size(); ++i) {
     const Variant& variant = sensitivity.variants()[site][i];
+    const double for_algorithms = variant.surcharge - sensitivity.variants()[site][variant.candidate].surcharge;
     layer.formats.push_back({sensitivity.label(site, variant),
-                             job.costs.own[site][variant.candidate] + variant.surcharge,
+                             job.costs.own[site][variant.candidate] + for_algorithms,
                              decibels(variant.effect.local), decibels(variant.effect.at_outputs),
                              knapsack.load(site, i), variant.is_measured});
   }
@@ -83,7 +80,7 @@ std::string describe_obstacle(const SearchJob& job, const Sensitivity& sensitivi
 void describe_findings(const SearchJob& job, const Selection& selection, const Contender& chosen,
                        SearchReport& report) {
   report.cost = chosen.cost;
-  report.float_cost = job.costs.total(Choice(job.menu.sites.size()));
+  report.float_cost = selection.corrected(job.costs.total(Choice(job.menu.sites.size())));
   for (const Contender& each : selection.tried()) {
     report.curve.push_back(plan_point(job, each, each.name == chosen.name && each.picks == chosen.picks));
     report.selection_samples = std::max(report.selection_samples, each.run.samples);

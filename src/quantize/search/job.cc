@@ -65,6 +65,10 @@ std::vector<std::string> SearchJob::watched_outputs() const {
   return {names.begin(), names.end()};
 }
 
+double stored_bytes(const Annotation& annotation) {
+  return static_cast<double>(annotation.layer.weight_count()) * bits_per_value(annotation.weights) / 8;
+}
+
 double slowdown(const Annotation& annotation) { return annotation.arithmetic.is_tenstorrent() ? 20 : 1; }
 
 }  // namespace bitwright

@@ -56,6 +56,9 @@ struct SearchJob {
   std::vector<std::string> watched_outputs() const;
 };
 
+/// Of the layer's weights, with their blocks' scales.
+double stored_bytes(const Annotation& annotation);
+
 /// How many times slower than float the layer runs here.
 double slowdown(const Annotation& annotation);
 

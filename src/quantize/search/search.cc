@@ -148,6 +148,7 @@ class Search::State {
   }
 
   const DividedSamples& samples() const { return samples_; }
+  Batch typical_batch() const { return selecting_.typical(); }
   Tuner& tuner() { return tuner_; }
   Plan plan() const { return parse_plan("searched", toml_); }
 
@@ -271,6 +272,7 @@ class Search::State {
         {text("The {} plan found for {}, with the budget {}.",
               target_->objective() == Objective::size ? "smallest" : "fastest", target_name(),
               join(budgets, " and ")),
+         target_->basis(),
          "Apply it with --plan and the same --calib, and the model gives the same results, bit for bit."},
         split_);
     const std::string in_full = selection_->rules_of(chosen_);
@@ -335,6 +337,7 @@ Search::Search(const Model& source, const QuantizeOptions& options, Workspace& w
 Search::~Search() = default;
 
 const DividedSamples& Search::samples() const { return state_->samples(); }
+Batch Search::typical_batch() const { return state_->typical_batch(); }
 Tuner& Search::tuner() { return state_->tuner(); }
 Plan Search::plan() const { return state_->plan(); }
 void Search::judge(const TensorMap& reference, const TensorMap& found) { state_->judge(reference, found); }

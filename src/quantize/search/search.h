@@ -22,6 +22,8 @@ class Search {
   ~Search();
 
   const DividedSamples& samples() const;
+  /// The one that a latency is for.
+  Batch typical_batch() const;
   /// It has the statistics of the calibration samples, and the algorithms' results so far.
   Tuner& tuner();
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/memory_limit.h"
 #include "quantize/search/allowance.h"
 #include "quantize/search/plan_text.h"
 
@@ -33,6 +34,10 @@ Index batches_within(double work, double batch_work, Index least, Index most) {
 bool is_searched(const Contender& contender) { return contender.name.empty(); }
 
 }  // namespace
+
+bool Contender::passes() const {
+  return std::ranges::all_of(excess, [](double each) { return each <= 0; });
+}
 
 Selection::Selection(const SearchJob& job)
     : job_(job), sensitivity_(job), batch_work_(whole_batch_work(job.menu, sensitivity_.forward_work())) {
@@ -72,7 +77,11 @@ std::optional<Contender> Selection::run() {
     if (const Contender last_hope = gentlest(); last_hope.run.evidence.empty())
       try_plans("trying the most accurate plan", {last_hope}, batches_);
   }
-  if (std::ranges::any_of(tried_, quantizes_and_meets)) return *cheapest_meeting();
+  if (std::ranges::any_of(tried_, quantizes_and_meets)) {
+    // Under a limit, the plans would push each other's weights out of memory.
+    if (job_.target.is_timed_here() && memory_limit() == 0) time_finalists();
+    return *cheapest_meeting();
+  }
   // If only the margin is lacking, the verdict may decide.
   const Contender last_hope = gentlest();
   for (std::size_t k = 0; k < job_.criteria.size(); ++k) {
@@ -99,8 +108,7 @@ void Selection::try_plans(std::string_view stage, std::vector<Contender> contend
       contender.excess.push_back(
           job_.criteria[k].excess(evidence, safety_margin(evidence, job_.verdict_batches)));
     }
-    contender.meets =
-        batches == batches_ && std::ranges::all_of(contender.excess, [](double each) { return each <= 0; });
+    contender.meets = batches == batches_ && contender.passes();
   }
 }
 
@@ -112,10 +120,15 @@ void Selection::screen_fixed_plans() {
   try_plans("trying fixed plans", fixed, screening_batches_);
 }
 
-// One that is cheaper than the best mixture gets all the samples, unless the first few ruled it out.
+// The cheapest that passed on the first few samples gets them all, and so do cheaper ones that those few did
+// not rule out. It may win, and otherwise it is what the search is compared with.
 void Selection::finish_fixed_plans() {
-  const auto is_open = [&, to_beat = cost_to_beat()](const Contender& each) {
-    if (each.run.evidence[0].batches() == batches_ || each.cost >= to_beat) return false;
+  double dearest = INFINITY;
+  for (const Contender& each : tried_) {
+    if (!is_searched(each) && each.passes()) dearest = std::min(dearest, each.cost);
+  }
+  const auto is_open = [&](const Contender& each) {
+    if (each.run.evidence[0].batches() == batches_ || each.cost > dearest) return false;
     for (std::size_t k = 0; k < job_.criteria.size(); ++k) {
       if (job_.criteria[k].excess(each.run.evidence[k], -3) > std::log(1.5)) return false;
     }
@@ -125,6 +138,32 @@ void Selection::finish_fixed_plans() {
   std::ranges::copy_if(tried_, std::back_inserter(open), is_open);
   std::erase_if(tried_, is_open);
   try_plans("trying fixed plans", open, batches_);
+}
+
+// The tables come from a part of the model, which meets other caches than the whole does. So the best two
+// mixtures and the best fixed plan are timed whole, and the others' costs follow.
+void Selection::time_finalists() {
+  std::vector<Contender> by_cost = tried_;
+  std::ranges::stable_sort(by_cost, {}, &Contender::cost);
+  int mixtures = 2;
+  int fixed = 1;
+  std::vector<std::string> plans;
+  for (const Contender& each : by_cost) {
+    if (!each.meets || (is_searched(each) ? mixtures : fixed)-- <= 0) continue;
+    plans.push_back(rules_of(each));
+    timed_.push_back({each.cost, 0});
+  }
+  const std::vector<double> seconds = time_whole_plans(job_, plans);
+  for (std::size_t i = 0; i < seconds.size(); ++i) timed_[i][1] = seconds[i];
+  const double float_cost = job_.costs.total(Choice(job_.menu.sites.size()));
+  timed_.push_back({float_cost, float_cost});
+  for (Contender& each : tried_) each.cost = corrected(each.cost);
+}
+
+double Selection::corrected(double cost) const {
+  const auto nearest = std::ranges::min_element(
+      timed_, {}, [&](const std::array<double, 2>& each) { return std::abs(each[0] - cost); });
+  return nearest == timed_.end() || (*nearest)[0] <= 0 ? cost : cost * (*nearest)[1] / (*nearest)[0];
 }
 
 // The layers' noises do not quite add, and some metrics only follow the noise. Whole runs of the search's own
@@ -245,7 +284,7 @@ std::optional<Contender> Selection::safer_than(const Contender& failed, double s
 
 Contender Selection::contender_for(const Knapsack& knapsack, Picks picks) const {
   if (const Contender* const known = find_tried(picks)) return *known;
-  const double cost = knapsack.cost(picks);
+  const double cost = corrected(knapsack.cost(picks));
   return {"", std::move(picks), cost};
 }
 

@@ -14,6 +14,9 @@ struct Contender {
   WholeRun run;                ///< without evidence if it was not run
   std::vector<double> excess;  ///< by criterion, with the safety margin
   bool meets = false;          ///< on all the selection batches
+
+  /// Whether it is within every budget on the batches that it was run on, however few.
+  bool passes() const;
 };
 
 class Selection {
@@ -34,6 +37,9 @@ class Selection {
   std::vector<double> allowances() const;
   Knapsack knapsack() const { return sensitivity_.knapsack(allowances()); }
 
+  /// A cost from the tables, scaled as that of the nearest plan that was timed whole.
+  double corrected(double cost) const;
+
   /// The plan's rules, as TOML.
   std::string rules_of(const Contender& contender, bool abbreviates = false) const;
 
@@ -45,6 +51,7 @@ class Selection {
   void confirm();
   void polish();
   void finish_fixed_plans();
+  void time_finalists();
 
   double allowance(std::size_t criterion) const;
   Contender contender_for(const Knapsack& knapsack, Picks picks) const;
@@ -58,6 +65,7 @@ class Selection {
   Index batches_;
   Index screening_batches_;
   std::vector<Contender> tried_;
+  std::vector<std::array<double, 2>> timed_;  // costs from the tables, each with the time that was measured
 };
 
 }  // namespace bitwright

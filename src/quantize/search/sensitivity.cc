@@ -62,7 +62,20 @@ Sensitivity::Sensitivity(const SearchJob& job) : job_(job), prober_(job) {
     std::vector<Variant>& variants = variants_.emplace_back();
     for (std::size_t candidate = 0; candidate < site.candidates.size(); ++candidate) variants.push_back({candidate});
   }
+  if (job.target.objective() == Objective::latency) charge_for_tables();
   choose_sample_counts();
+}
+
+// A table takes no time in any format. So that one is made smaller where that costs little of the budget, the
+// float model's bytes count as this share of its time.
+void Sensitivity::charge_for_tables() {
+  constexpr double kWorthOfSize = 0.01;
+  const double per_byte = kWorthOfSize * job_.costs.total(Choice(variants_.size())) /
+                          static_cast<double>(job_.source.file_bytes);
+  for (std::size_t site = 0; site < variants_.size(); ++site) {
+    if (job_.menu.sites[site].layer().kernel != Layer::Kernel::lookup) continue;
+    for (Variant& variant : variants_[site]) variant.surcharge = per_byte * stored_bytes(annotation(site, variant));
+  }
 }
 
 Annotation Sensitivity::annotation(std::size_t site, const Variant& variant) const {
@@ -233,10 +246,16 @@ Sensitivity::Question Sensitivity::tuning_question(std::size_t site, std::size_t
 // may give a bias to a layer that had none.
 double Sensitivity::surcharge(std::size_t site, std::size_t candidate, const AlgorithmTrial& trial) const {
   constexpr double kShareOfTime = 0.04;
+  constexpr double kShareOfTimeIfParted = 0.4;  // from the layers with its input, with which it was merged
   constexpr double kNodeBytes = 200;
-  if (job_.target.objective() == Objective::latency)
-    return trial.may_add_a_step ? kShareOfTime * job_.costs.own[site][candidate] : 0;
   const Layer& layer = job_.menu.sites[site].layer();
+  if (job_.target.objective() == Objective::latency) {
+    if (!trial.may_add_a_step) return 0;
+    const auto readers = std::ranges::count_if(job_.menu.sites, [&](const Site& other) {
+      return has_product(other.layer()) && other.layer().inputs[0].value == layer.inputs[0].value;
+    });
+    return (readers > 1 ? kShareOfTimeIfParted : kShareOfTime) * job_.costs.own[site][candidate];
+  }
   if (layer.weights.empty()) return 0;
   const auto vector_bytes = [&](Index length) { return kNodeBytes + 4 * static_cast<double>(length); };
   const RowLayout& layout = layer.weights[0].layout;
@@ -311,7 +330,7 @@ void Sensitivity::take_answer(const Question& question, std::string_view answer)
   plain.sets_tried += question.sets.size();
   if (reader.is_done()) return;
   const AlgorithmTrial& trial = question.sets.at(reader.get<std::size_t>());
-  Variant tuned{plain.candidate, trial.algorithms, surcharge(question.site, plain.candidate, trial), get_effect(reader), true};
+  Variant tuned{plain.candidate, trial.algorithms, plain.surcharge + surcharge(question.site, plain.candidate, trial), get_effect(reader), true};
   if (is_clearly_better(tuned.effect, plain.effect)) variants.push_back(std::move(tuned));
 }
 

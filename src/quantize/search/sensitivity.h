@@ -14,7 +14,7 @@ namespace bitwright {
 struct Variant {
   std::size_t candidate = 0;
   Algorithms algorithms;
-  double surcharge = 0;  ///< what the algorithms add to its cost
+  double surcharge = 0;  ///< what its algorithms, or a table's size, add to its cost
   Effect effect;
   bool is_measured = false;  ///< if not, `effect` is scaled from another variant's
   std::size_t sets_tried = 0;  ///< of algorithms, on a variant that has none
@@ -49,6 +49,7 @@ class Sensitivity {
  private:
   struct Question;
 
+  void charge_for_tables();
   void choose_sample_counts();
   double local_work(std::size_t site, const Variant& variant) const;
   double probe_work(std::size_t site, const Variant& variant) const;

@@ -89,4 +89,18 @@ std::vector<WholeRun> run_whole_plans(const SearchJob& job, std::string_view sta
   return runs;
 }
 
+std::vector<double> time_whole_plans(const SearchJob& job, const std::vector<std::string>& plans) {
+  const Bytes seconds = job.rounds.trials().once("timing the best plans", [&] {
+    std::vector<std::unique_ptr<const Engine>> owned;
+    std::vector<const Engine*> engines;
+    for (const std::string& plan : plans) {
+      AnnotatedPlan annotated = annotated_plan(job.source.graph, plan);
+      owned.push_back(job.quantized_engine(std::move(annotated.graph), std::move(annotated.annotations)));
+      engines.push_back(owned.back().get());
+    }
+    return to_bytes(time_in_turns(engines, job.samples.typical().arrays));
+  });
+  return ByteReader(seconds).get<std::vector<double>>();
+}
+
 }  // namespace bitwright

@@ -19,4 +19,7 @@ std::vector<WholeRun> run_whole_plans(const SearchJob& job, std::string_view sta
                                       const std::vector<std::string>& plans, Index batches,
                                       double batch_work);
 
+/// Each plan's seconds for the typical batch, on rank 0. They must have been run before.
+std::vector<double> time_whole_plans(const SearchJob& job, const std::vector<std::string>& plans);
+
 }  // namespace bitwright

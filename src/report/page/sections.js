@@ -281,11 +281,22 @@ function showLayers() {
 
 const MOST_SENSITIVITY_ROWS = 300;
 
+const plainFormat = (effect) => effect.format.split("+")[0];
+const algorithmsOf = (effect) => effect.format.split("+").slice(1).join(", ");
+
+/** One effect for each format: the chosen one, or else that of its best set of algorithms. */
+function effectsByFormat(layer) {
+  const effects = new Map();
+  for (const effect of layer.formats) {
+    if (!(effects.get(plainFormat(effect))?.share <= effect.share)) effects.set(plainFormat(effect), effect);
+  }
+  const chosen = layer.formats[layer.chosen];
+  return chosen ? effects.set(plainFormat(chosen), chosen) : effects;
+}
+
 function showSearchedSensitivity() {
   const cost = searchCost();
-  const rows = search.layers.map((layer, i) => ({
-    ...layer, number: i + 1, effects: new Map(layer.formats.map((effect) => [effect.format, effect])),
-  }));
+  const rows = search.layers.map((layer, i) => ({ ...layer, number: i + 1, effects: effectsByFormat(layer) }));
   const share = (value) => (value > 0 && value < 1e-4 ? "<0.01%" : anyNumber((x) => `${significant(100 * x, 2)}%`)(value));
   const views = [
     { title: "share of the budget", key: "share", spell: share },
@@ -296,9 +307,10 @@ function showSearchedSensitivity() {
   let view = views[0];
   const heat = (used) => (Number.isNaN(used) ? 0.85 : 0.85 * clamp(1 + Math.log10(Math.max(used, 0)) / 3, 0, 1) ** 2);
   const cell = (row, effect) => effect && {
-    class: `heat${effect === row.formats[row.chosen] ? " picked" : ""}${effect.measured ? "" : " scaled"}`,
+    class: `heat${effect === row.formats[row.chosen] ? " picked" : ""}${effect.measured ? "" : " scaled"}` +
+      (algorithmsOf(effect) && " tuned"),
     style: { "--level": heat(effect.share) },
-    title: views.map((each) => `${each.title}: ${each.spell(effect[each.key])}`).join("\n"),
+    title: [effect.format, ...views.map((each) => `${each.title}: ${each.spell(effect[each.key])}`)].join("\n"),
   };
   const formats = [...new Set(rows.flatMap((row) => [...row.effects.keys()]))];
   const columns = formats.map((format) => ({
@@ -308,7 +320,9 @@ function showSearchedSensitivity() {
     attributes: (row) => cell(row, row.effects.get(format)),
     get descends() { return view.spell !== spell.decibels; },
   }));
-  const chosen = { title: "Chosen", value: (row) => row.formats[row.chosen]?.format };
+  const chosen = { title: "Chosen", value: (row) => row.formats[row.chosen]?.format,
+    content: (row) => [row.formats[row.chosen]].filter(Boolean).map((effect) =>
+      [plainFormat(effect), html("small", {}, algorithmsOf(effect))]) };
   const table = new SortableTable([numberColumn, nameColumn, chosen, ...columns], rows, { limit: MOST_SENSITIVITY_ROWS });
   const buttons = choices(views.map((each) => each.title), (i) => {
     view = views[i];
@@ -316,7 +330,8 @@ function showSearchedSensitivity() {
   });
   show("sensitivity",
     explanation("What each layer does to the model's outputs in each format, with every other layer in float. ",
-      "The chosen format is outlined. A figure in italics was scaled from another format's."),
+      "The chosen format is outlined. A figure in italics was scaled from another format's, and one ",
+      "with a * is with accuracy algorithms."),
     html("div", { class: "controls" }, buttons, table.controls((row) => row.name)),
     table.element);
 }
@@ -354,8 +369,8 @@ function showHistograms() {
   show("histograms",
     explanation("The layers with the largest own error. Counts are on a log scale: a long, thin tail is what ",
       "stretches a format's range and leaves few codes for the rest."),
-    legend([[svg("rect", { class: "area", x: 1, y: 2, width: 12, height: 10 }), nameText(reference.name)],
-      [polyline([[0, 7], [14, 7]], "trace second"), nameText(measured.name)]]),
+    legend([[svg("rect", { class: "area", x: 1, y: 2, width: 12, height: 10 }), "original"],
+      [polyline([[0, 7], [14, 7]], "trace second"), ownLabel]]),
     figures.distributions.map(({ layer: position, weights, input, result, otherResult }) => {
       const layer = layers[position];
       const detail = [formatOf(layer), spell.decibels(layer.own ?? layer.total)].filter(Boolean).join(", ");
@@ -373,7 +388,7 @@ if (!search) showMeasuredSensitivity();
 else if (search.layers.length > 0) showSearchedSensitivity();
 showHistograms();
 if (search?.plan) show("plan", html("pre", {}, search.plan));
-show("footer", `Made by bitwright ${figures.version}. Times are of the first batch, on `,
+show("footer", `Made by bitwright ${figures.version}. Times are of ${search ? "a batch of middle size" : "the first batch"}, on `,
   `${spell.counted(figures.threads, "thread")} with ${figures.instructionSet} kernels.`);
 redrawCharts();
 new ResizeObserver(() => requestAnimationFrame(redrawCharts)).observe(document.body);
