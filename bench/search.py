@@ -38,10 +38,15 @@ CANDIDATES = {
 }
 # Each budget lies between the figures of two fixed plans.
 PRETRAINED = {
-    "minilm": ("cosine", 0.99),
-    "resnet50": ("sqnr", 25.0),
-    "vit-base": ("sqnr", 18.0),
-    "gpt2": ("kl", 0.05),
+    "minilm": {"latency": ("cosine", 0.999), "size": ("cosine", 0.99)},
+    "resnet50": {"latency": ("sqnr", 35.0), "size": ("sqnr", 25.0)},
+    "vit-base": {"latency": ("sqnr", 28.0), "size": ("sqnr", 18.0)},
+    "gpt2": {"latency": ("kl", 0.015), "size": ("kl", 0.05)},
+}
+# As the cpu target offers them.
+LINEAR_FORMATS = {
+    "int8": 'weights = { format = "uint8", symmetric = true }\nactivations = "uint8"\n',
+    "int4": 'weights = { format = "int4", element = "uint4" }\nactivations = "uint8"\n',
 }
 GPT2_WINDOW = 64
 
@@ -187,66 +192,111 @@ def task_feeds(name: str, data: Path) -> tuple[list[Feed], list[Feed]]:
     return [window for i, window in enumerate(windows) if i % 3], windows[::3]
 
 
+def median_seconds(paths: Sequence[Path], feed: Feed, threads: int) -> list[float]:
+    """The files take turns, for about a second each."""
+    sessions = [bw.Session(path, threads=threads) for path in paths]
+    times: list[list[float]] = [[] for _ in paths]
+    for _ in range(5):
+        for session, own in zip(sessions, times, strict=True):
+            session.run(None, feed)
+            end = time.perf_counter() + 0.2
+            while (start := time.perf_counter()) < end:
+                session.run(None, feed)
+                own.append(time.perf_counter() - start)
+    return [statistics.median(own) for own in times]
+
+
+def timed_feed(feeds: Sequence[Feed], found: bw.SearchReport) -> Feed:
+    return next(f for f in feeds if all(list(f[name].shape) == s for name, s in found.timed_shapes.items()))
+
+
+def pretrained_row(name: str, args: argparse.Namespace, folder: Path) -> list[str]:
+    metric, budget = PRETRAINED[name][args.minimize]
+    source = hub_models.fetch(name, args.models) if name == "gpt2" else models.fetch(name, args.models)
+    calib, fresh = task_feeds(name, args.data)
+    out, rival = folder / "out.onnx", folder / "fixed.onnx"
+    start = time.perf_counter()
+    report = bw.quantize(
+        source, out, calib=calib, budget={metric: budget}, minimize=args.minimize, threads=args.threads
+    )
+    seconds, found = time.perf_counter() - start, report.search
+    assert found is not None
+    note("\n".join([*map(str, found.curve), str(report), found.plan]))
+    # Without the margin that the search asks of itself, which is the more generous to the fixed plans.
+    fixed = next(point.name for point in found.curve if point.name and holds(metric, point.values[0], budget))
+    bw.quantize(source, rival, plan=fixed, calib=calib[:2], threads=args.threads)
+    if args.minimize == "size":
+        unit, costs = 1e-6, [float(path.stat().st_size) for path in (out, rival)]
+    else:
+        unit, costs = 1e3, median_seconds([out, rival], timed_feed(calib, found), args.threads)
+    score = fresh_score(metric, source, out, fresh, args.threads)
+    predicted, ours, theirs = (f"{cost * unit:.3g}" for cost in (found.cost, *costs))
+    saved = f"{1 - costs[0] / costs[1]:.0%}"
+    return [
+        name,
+        f"{metric}={budget}",
+        f"{score:.5g}",
+        predicted,
+        ours,
+        fixed,
+        theirs,
+        saved,
+        f"{seconds:.1f}",
+    ]
+
+
 def pretrained(args: argparse.Namespace, folder: Path) -> None:
-    table = [["Model", "Budget", "Fresh", "Size, MB", "Fixed plan", "Its size", "Saved", "CPU seconds"]]
-    for name in args.only:
-        (metric, budget), out = PRETRAINED[name], folder / "out.onnx"
-        source = hub_models.fetch(name, args.models) if name == "gpt2" else models.fetch(name, args.models)
-        calib, fresh = task_feeds(name, args.data)
-        start = time.process_time()
-        report = bw.quantize(
-            source, out, calib=calib, budget={metric: budget}, minimize="size", threads=args.threads
-        )
-        seconds = time.process_time() - start
-        assert report.search is not None
-        note("\n".join([*map(str, report.search.curve), str(report), report.search.plan]))
-        # Without the margin that the search asks of itself, which is the more generous to the fixed plans.
-        fixed = next(p for p in report.search.curve if p.name and holds(metric, p.values[0], budget))
-        score = fresh_score(metric, source, out, fresh, args.threads)
-        sizes = [f"{report.output_bytes / 1e6:.1f}", fixed.name, f"{fixed.cost / 1e6:.1f}"]
-        saved = f"{1 - report.output_bytes / fixed.cost:.0%}"
-        table.append([name, f"{metric}={budget}", f"{score:.4g}", *sizes, saved, f"{seconds:.0f}"])
-    print_table(table, 2)
+    unit = "MB" if args.minimize == "size" else "ms"
+    heading = [
+        "Model",
+        "Budget",
+        "Fresh",
+        f"Predicted, {unit}",
+        "Measured",
+        "Fixed plan",
+        "Its cost",
+        "Saved",
+    ]
+    print_table([[*heading, "Search, s"], *(pretrained_row(name, args, folder) for name in args.only)], 2)
 
 
-def median_seconds(session: bw.Session, feed: Feed, seconds: float = 2) -> float:
-    times: list[float] = []
-    while sum(times) < seconds:
-        start = time.perf_counter()
-        session.run(None, feed)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
-
-
-def minilm(args: argparse.Namespace, folder: Path) -> None:
-    """The default search, for latency."""
-    source, out = models.fetch("minilm", args.models), folder / "out.onnx"
+def sensitivity(args: argparse.Namespace, folder: Path) -> None:
+    """The search's estimates on MiniLM, against a whole run of each layer alone in a format, on fresh data."""
+    source, plan = models.fetch("minilm", args.models), folder / "plan.toml"
     calib, fresh = task_feeds("minilm", args.data)
-    start, start_cpu = time.perf_counter(), time.process_time()
-    report = bw.quantize(source, out, calib=calib, budget={"cosine": 0.999}, threads=args.threads)
-    seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - start_cpu
-    assert report.search is not None
-    note("\n".join([*map(str, report.search.curve), str(report), report.search.plan]))
-    length = report.search.timed_shapes["input_ids"][1]
-    feed = next(feed for feed in calib if feed["input_ids"].shape[1] == length)
-    measured = median_seconds(bw.Session(out, threads=args.threads), feed)
-    print(f"MiniLM, 128 sentences, cosine=0.999: {seconds:.1f} s, and {cpu_seconds:.1f} s of CPU time")
-    print(
-        f"  predicted {report.search.cost * 1e3:.3f} ms, measured {measured * 1e3:.3f} ms, at {length} tokens"
+    found = bw.quantize(
+        source, folder / "out.onnx", calib=calib, budget={"cosine": 0.999}, threads=args.threads
     )
-    print(f"  on fresh sentences: {fresh_score('cosine', source, out, fresh, args.threads):.5f}")
-    if not args.nncf:
-        return
-    limit = round(10 * cpu_seconds)
-    peer = [sys.executable, str(Path(__file__).with_name("search_nncf.py")), f"--limit={limit}"]
+    assert found.search is not None
+
+    def outputs(**options: Path) -> list[Array]:
+        session = bw.Session(source, threads=args.threads, **options)
+        return [session.run(None, feed)[0] for feed in fresh[::8]]
+
+    expected = outputs()
+    pairs: dict[bool, list[tuple[float, float]]] = {True: [], False: []}
+    for layer in found.search.layers:
+        for effect in layer.formats:
+            if layer.pattern == "linear" and effect.format in LINEAR_FORMATS:
+                rule = f'pattern = "linear"\nname = "{layer.name}"\n{LINEAR_FORMATS[effect.format]}'
+                plan.write_text(f"[[rule]]\n{rule}")
+                pairs[effect.measured].append((effect.sqnr, samples.sqnr(expected, outputs(plan=plan))))
+    table = [["Estimate", "Pairs", "Median error, dB", "90th percentile", "Largest", "Rank correlation"]]
+    for is_measured, each in pairs.items():
+        estimates, truths = np.array(each).T
+        errors = np.percentile(np.abs(estimates - truths), [50, 90, 100])
+        ranks = np.corrcoef(estimates.argsort().argsort(), truths.argsort().argsort())[0, 1]
+        kind = "run to the outputs" if is_measured else "scaled from another format"
+        table.append([kind, str(len(each)), *(f"{error:.2f}" for error in errors), f"{ranks:.3f}"])
+    print_table(table, 1)
+
+
+def nncf(args: argparse.Namespace, _folder: Path) -> None:
+    """MiniLM's job of `pretrained`, given to NNCF."""
+    peer = [sys.executable, str(Path(__file__).with_name("search_nncf.py"))]
     peer += [f"--data={args.data}", f"--models={args.models}", f"--threads={args.threads}"]
-    done = subprocess.run(peer, stdout=subprocess.PIPE, text=True, check=False)
-    if done.returncode > 0:
-        raise SystemExit("NNCF failed")
-    print(
-        "  NNCF:",
-        done.stdout.splitlines()[-1] if done.returncode == 0 else f"stopped at {limit} s of CPU time",
-    )
+    done = subprocess.run(peer, stdout=subprocess.PIPE, text=True, check=True)
+    print("NNCF:", done.stdout.splitlines()[-1])
 
 
 def twenty(args: argparse.Namespace, folder: Path) -> None:
@@ -302,24 +352,25 @@ PARTS: dict[str, Callable[[argparse.Namespace, Path], None]] = {
     "brute-force": brute_force,
     "twenty": twenty,
     "memory": memory,
-    "minilm": minilm,
+    "sensitivity": sensitivity,
     "pretrained": pretrained,
+    "nncf": nncf,
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--data", type=Path, metavar="DIR", help="needed for minilm and pretrained")
+    parser.add_argument("--data", type=Path, metavar="DIR", help="needed for the last three parts")
     parser.add_argument(
         "--only", nargs="+", choices=PRETRAINED, default=list(PRETRAINED), help="for pretrained"
     )
-    parser.add_argument("--nncf", action="store_true", help="give NNCF MiniLM's job, for ten times our time")
+    parser.add_argument("--minimize", choices=["latency", "size"], default="latency", help="for pretrained")
     parser.add_argument("--threads", type=int, default=2)
     models.add_folder_option(parser)
     args = parser.parse_args()
-    if args.data is None and {"minilm", "pretrained"} & set(args.parts):
-        parser.error("minilm and pretrained need --data")
+    if args.data is None and {"sensitivity", "pretrained", "nncf"} & set(args.parts):
+        parser.error("sensitivity, pretrained and nncf need --data")
     warnings.simplefilter("ignore")
     print(f"{cpu_name()}, {bw.instruction_set()}, {args.threads} threads\n")
     for part in args.parts:

@@ -10,7 +10,6 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import resource
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -27,24 +26,24 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, metavar="DIR")
     parser.add_argument("--cosine", type=float, default=0.999)
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--limit", type=int, default=3600, help="seconds of CPU time, after which it is killed")
     models.add_folder_option(parser)
     args = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.threads])
 
+    os.environ["NNCF_CI"] = "1"  # it then reports nothing over the network
     import nncf
     import openvino as ov
 
     feeds = samples.sentence_feeds(args.data, 128)
     path = models.fetch("minilm", args.models)
     start, start_cpu = time.perf_counter(), time.process_time()
-    limit = int(start_cpu) + 1 + args.limit
-    resource.setrlimit(resource.RLIMIT_CPU, (limit, limit))
     source = ov.Core().read_model(path)
     exact = ov.Core().compile_model(source, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     items = [(feed, exact(feed)[0].ravel().astype(np.float64)) for feed in feeds]
 
-    def validate(compiled: Any, subset: Iterable[tuple[samples.Feed, samples.Array]]) -> tuple[float, list[float]]:
+    def validate(
+        compiled: Any, subset: Iterable[tuple[samples.Feed, samples.Array]]
+    ) -> tuple[float, list[float]]:
         pairs = [(want, compiled(feed)[0].ravel().astype(np.float64)) for feed, want in subset]
         sums = np.array([[want @ got, want @ want, got @ got] for want, got in pairs])
         whole = sums.sum(axis=0)

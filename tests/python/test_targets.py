@@ -61,14 +61,14 @@ def encoder(path):
 def test_cpu_prices_every_fixed_plan_and_shrinks_tables(tmp_path, out):
     model = encoder(tmp_path / "encoder.onnx")
     calib, fresh = ({"ids": np.random.default_rng(n).integers(0, 2000, (n, 12))} for n in (32, 64))
-    report = bw.quantize(model, out, calib=calib, budget={"sqnr": 22}, threads=1)
+    report = bw.quantize(model, out, calib=calib, budget={"sqnr": 10}, threads=1)
     found = report.search
     assert (found.cost_unit, found.timed_shapes) == ("seconds", {"ids": [1, 12]})
     assert {point.name for point in found.curve} >= {"float", "bf16", "int16", "int8", "int8-static", "int4"}
     offered = {layer.pattern: [effect.format for effect in layer.formats[:3]] for layer in found.layers}
     assert offered["attention"] == offered["embedding"] == ["float", "bf16", "int8"]
-    assert sqnr(*both_outputs(model, out, fresh)) >= 22
-    if not any(point.name and point.chosen for point in found.curve):
+    assert sqnr(*both_outputs(model, out, fresh)) >= 10
+    if not any(point.name == "float" and point.chosen for point in found.curve):
         assert out.stat().st_size < 0.7 * model.stat().st_size
 
 

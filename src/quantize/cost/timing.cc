@@ -18,7 +18,7 @@ using TimingClock = std::chrono::steady_clock;
 // Everything that is timed gets a turn in each round.
 constexpr int kFewestRounds = 5;
 constexpr int kMostRounds = 31;
-constexpr double kSecondsOfRounds = 2;
+constexpr double kSecondsOfRounds = 1;
 // Layers with one input are merged if they agree. Parting them takes at least this share of one's time, for
 // rounding the input again; that is less than the clock's noise in a probe.
 constexpr double kLeastCostOfParting = 0.2;
@@ -33,6 +33,14 @@ void run_rounds(FunctionRef<void(int round)> body) {
     if (round >= kFewestRounds && seconds_after(start) > kSecondsOfRounds) break;
     body(round);
   }
+}
+
+// A model whose weights fit in the last cache takes about six runs to get them all there.
+void warm_caches(FunctionRef<void()> run) {
+  constexpr int kMostRuns = 10;
+  constexpr double kMostSeconds = 0.02;
+  const TimingClock::time_point start = TimingClock::now();
+  for (int i = 0; i < kMostRuns && seconds_after(start) < kMostSeconds; ++i) run();
 }
 
 double median_time(std::vector<double> times) {
@@ -145,8 +153,8 @@ class Timing {
     probe.step_times.resize(probe.steps.size());
   }
 
-  // A run of the whole model finds in the caches what its own last run left there. So a probe runs twice, and
-  // between the two we read as much memory as the rest of the model would.
+  // A run of the whole model finds in the caches what its own last run left there. So between a probe's
+  // runs we read as much memory as the rest of the model would.
   void time_probes() {
     const std::size_t flooding = bytes_beyond_caches(workload_.pool.threads());
     const std::size_t most = std::ranges::max_element(probes_, {}, &Probe::other_bytes)->other_bytes;
@@ -154,8 +162,10 @@ class Timing {
     run_rounds([&](int round) {
       report("timing", round, 0);
       for (Probe& probe : probes_) {
-        if (probe.other_bytes < flooding) probe.engine->profile(skeleton_->inputs, 1);
-        rest.read(std::min(probe.other_bytes, flooding));
+        warm_caches([&] {
+          if (probe.other_bytes < flooding) probe.engine->profile(skeleton_->inputs, 1);
+          rest.read(std::min(probe.other_bytes, flooding));
+        });
         const std::vector<StepTime> steps = probe.engine->profile(skeleton_->inputs, 1);
         for (std::size_t i = 0; i < steps.size(); ++i) probe.step_times[i].push_back(steps[i].seconds);
       }
@@ -200,8 +210,8 @@ class Timing {
     std::map<std::size_t, double> pooled;
     for (std::size_t i = 0; i < members_.size(); ++i) {
       const Regions::Member& member = members_[i];
-      const bool is_absorbed =
-          is_fusible_product(member.layer) && skeleton_->is_kept[member.region] && !working.contains(member.region);
+      const bool is_absorbed = is_fusible_product(member.layer) && skeleton_->is_kept[member.region] &&
+                               !working.contains(member.region);
       pools[i] = members_[is_absorbed ? host_of(i, working) : i].region;
       products[pools[i]] += member.load.products + 1;
       pooled[pools[i]] += std::exchange(seconds[member.region], 0);
@@ -276,7 +286,8 @@ class Timing {
           const std::string& b = label_at(second, j);
           const double seen = each.values * std::max(rates[a][way], rates[b][way]);
           const double least =
-              each.share_input ? kLeastCostOfParting * std::min(costs_.own[first][i], costs_.own[second][j]) : 0;
+              each.share_input ? kLeastCostOfParting * std::min(costs_.own[first][i], costs_.own[second][j])
+                               : 0;
           row.push_back(a == b ? 0 : std::max(seen, least));
         }
       }
@@ -308,7 +319,7 @@ std::vector<double> time_in_turns(std::span<const Engine* const> engines, const 
   TensorMap outputs;
   run_rounds([&](int) {
     for (std::size_t i = 0; i < engines.size(); ++i) {
-      engines[i]->run(inputs, outputs);  // to fill the caches with its own weights
+      warm_caches([&] { engines[i]->run(inputs, outputs); });
       const TimingClock::time_point start = TimingClock::now();
       engines[i]->run(inputs, outputs);
       times[i].push_back(seconds_after(start));

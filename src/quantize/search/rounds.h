@@ -8,8 +8,8 @@
 
 namespace bitwright {
 
-/// What one part of a search may spend on more than it must have: about ten seconds of one core.
-inline constexpr double kSpareWork = 3e11;
+/// What one part of a search may spend on more than it must have: a few seconds of one core.
+inline constexpr double kSpareWork = 2e11;
 /// Of reading, rounding and packing one weight.
 inline constexpr double kWorkPerWeight = 600;
 
