@@ -25,7 +25,7 @@ import numpy as np
 import onnx
 import samples
 from onnx import helper, numpy_helper
-from samples import Feed
+from samples import Array, Feed
 
 import bitwright as bw
 from report import cpu_name, note, print_table
@@ -40,7 +40,7 @@ CANDIDATES = {
 PRETRAINED = {
     "minilm": {"latency": ("cosine", 0.999), "size": ("cosine", 0.99)},
     "resnet50": {"latency": ("sqnr", 35.0), "size": ("sqnr", 25.0)},
-    "vit-base": {"latency": ("sqnr", 28.0), "size": ("sqnr", 18.0)},
+    "vit-base": {"latency": ("sqnr", 35.0), "size": ("sqnr", 18.0)},
     "gpt2": {"latency": ("kl", 0.015), "size": ("kl", 0.05)},
 }
 # As the cpu target offers them.
@@ -261,7 +261,7 @@ def pretrained(args: argparse.Namespace, folder: Path) -> None:
 
 
 def sensitivity(args: argparse.Namespace, folder: Path) -> None:
-    """The search's estimates on MiniLM, against a whole run of each layer alone in a format, on fresh data."""
+    """The search's estimates on MiniLM, against whole runs with one layer quantized, on fresh data."""
     source, plan = models.fetch("minilm", args.models), folder / "plan.toml"
     calib, fresh = task_feeds("minilm", args.data)
     found = bw.quantize(
