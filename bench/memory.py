@@ -26,11 +26,11 @@ import models
 import numpy as np
 import onnx
 import peer
-import report
 import wan
 from onnx import helper
 
 import bitwright as bw
+import report
 
 MIB = 1 << 20
 EXECUTABLE = Path(bw.__file__).parents[2] / "bitwright"
@@ -168,12 +168,13 @@ def bert_feed() -> dict[str, Any]:
 
 def measure_fits(args: argparse.Namespace, _: Path) -> bool:
     model, feed = quantized_bert(args), bert_feed()
-    sessions = [bw.Session(model, threads=args.threads, memory_limit=limit) for limit in (None, "2G")]
+    # Where its pages happen to lie moves a session's speed by a few percent, so there are three of each.
+    sessions = [bw.Session(model, threads=args.threads, memory_limit=limit) for limit in (None, "2G") * 3]
     seconds: list[list[float]] = [[], []]
-    for turn in range(2 * args.rounds * 8):
-        time.sleep(0.005)  # the other session's threads stop spinning
+    for turn in range(len(sessions) * args.rounds * 4):
+        time.sleep(0.005)  # the last session's threads stop spinning
         start = time.perf_counter()
-        sessions[turn % 2].run(None, feed)
+        sessions[turn % len(sessions)].run(None, feed)
         seconds[turn % 2].append(time.perf_counter() - start)
     free, limited = (1e3 * statistics.median(times) for times in seconds)
     rows = [["No limit", "A limit that it fits in", "Ratio"]]

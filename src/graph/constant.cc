@@ -12,7 +12,7 @@ namespace {
 constexpr std::size_t kKeptBytes = 1024;
 // A band of a matrix's columns costs a read for each row, so there are few.
 constexpr Index kMostBands = 8;
-constexpr Index kLeastBandElements = 1 << 18;
+constexpr Index kLeastBandElements = 1 << 19;  // a huge page of floats, which costs far less than small ones
 
 TensorType with_size(TensorType type, Index axis, Index size) {
   type.shape.at(axis) = size;
