@@ -6,8 +6,8 @@ import re
 import numpy as np
 import pytest
 from report_support import CALIB, MODEL, chain
-from support import normal
-from test_memory import MIB, every_kind_model, peak_of, save, stack_model
+from support import normal, save
+from test_memory import MIB, every_kind_model, peak_of
 
 import bitwright
 
@@ -34,9 +34,9 @@ def least_limit(cli, *words):
 def tall(tmp_path_factory):
     """96 MiB of weights, and samples."""
     folder = tmp_path_factory.mktemp("tall")
-    np.savez(folder / "calib.npz", x0=normal(24, 512))
+    np.savez(folder / "calib.npz", x=normal(6, 512))
     return [
-        save(stack_model(96, 512), folder / "model.onnx"),
+        chain(folder / "model.onnx", [f"layer{i}" for i in range(96)], 512)[0],
         "--calib",
         folder / "calib.npz",
         "--threads",
@@ -92,11 +92,15 @@ def test_generators_are_read_once_under_a_limit(tmp_path):
 
 @slow
 def test_a_search_keeps_to_a_limit(cli, executable, tmp_path):
-    np.savez(tmp_path / "calib.npz", x0=normal(16, 1024))
-    words = [save(stack_model(24, 1024), tmp_path / "model.onnx"), "--calib", tmp_path / "calib.npz"]
+    np.savez(tmp_path / "calib.npz", x=normal(16, 1024))
+    words = [
+        chain(tmp_path / "model.onnx", "abcdefghijklmnopqrst", 1024)[0],
+        "--calib",
+        tmp_path / "calib.npz",
+    ]
     words += ["--budget", "sqnr=20", "--minimize", "size", "-o", tmp_path / "small.onnx", "--threads", 2]
-    assert least_limit(cli, *words) < 88
-    assert peak_of(executable, "quantize", *words, "--memory-limit", "88M") <= 88 * MIB
+    assert least_limit(cli, *words) < 76
+    assert peak_of(executable, "quantize", *words, "--memory-limit", "76M") <= 76 * MIB
     limited = (tmp_path / "small.onnx").read_bytes()
     cli("quantize", *words)
     assert (tmp_path / "small.onnx").read_bytes() == limited

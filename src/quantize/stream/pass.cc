@@ -19,7 +19,8 @@ constexpr std::size_t kMostWatchBytes = std::size_t{1} << 30;
 std::size_t stored_bytes(const Constant& constant) { return byte_size(constant.dtype(), constant.size()); }
 
 // Visits the node and those of its subgraphs, each with the graph that lists its constants.
-void for_each_within(const Node& node, const Graph& graph, FunctionRef<void(const Node&, const Graph&)> visit) {
+void for_each_within(const Node& node, const Graph& graph,
+                     FunctionRef<void(const Node&, const Graph&)> visit) {
   visit(node, graph);
   for (const auto& [key, attribute] : node.attributes) {
     const Subgraph* const subgraph = std::get_if<Subgraph>(&attribute);
@@ -50,10 +51,19 @@ std::size_t step_weight_bytes(const Node& step, const Graph& lowered) {
   return bytes;
 }
 
+// While weights are packed, their source is held too. A table is read where it lies.
+std::size_t step_loading_bytes(const Node& step, const Graph& lowered) {
+  const std::size_t held = step_weight_bytes(step, lowered);
+  if (step.is("Gather")) return held;
+  const LayerSpec* const spec = layer_spec(step);
+  return held + (spec != nullptr ? stored_bytes(spec->weights.values) : held);
+}
+
 std::vector<std::string> watch_labels(const Node& step, const Graph& lowered) {
   std::vector<std::string> labels;
   for_each_within(step, lowered, [&](const Node& node, const Graph&) {
-    if (node.domain == kRuntimeDomain && node.op == "Watch") labels.push_back(node.get<std::string>("label", ""));
+    if (node.domain == kRuntimeDomain && node.op == "Watch")
+      labels.push_back(node.get<std::string>("label", ""));
   });
   return labels;
 }
@@ -120,7 +130,8 @@ void connect_stretches(const Graph& lowered, std::vector<Stretch>& stretches) {
 // Runs a stretch, whose graph is lowered already and whose inputs may have any type.
 class StretchEngine {
  public:
-  StretchEngine(const Graph& graph, ThreadPool& pool) : graph_(graph), pool_(pool), program_(graph), execution_(program_) {}
+  StretchEngine(const Graph& graph, ThreadPool& pool)
+      : graph_(graph), pool_(pool), program_(graph), execution_(program_) {}
 
   void run(const TensorMap& inputs, TensorMap& outputs, const Watcher* watcher) {
     std::vector<const Tensor*> bound;
@@ -184,7 +195,8 @@ class PassRunner {
     Index done = number * std::ssize(travellers_);
     for (Traveller& traveller : travellers_) {
       TensorMap inputs;
-      for (const ValueInfo& input : stretch.graph.inputs) inputs[input.name] = traveller.values.at(input.name).load();
+      for (const ValueInfo& input : stretch.graph.inputs)
+        inputs[input.name] = traveller.values.at(input.name).load();
       advance(traveller, stretch, engine, inputs, outputs);
       workspace_.report(pass_.stage, ++done, stretches * std::ssize(travellers_));
     }
@@ -232,7 +244,8 @@ std::size_t peak_value_bytes(const Graph& lowered, const KnownTypes& types) {
     for (const std::string& value : read) largest = std::max(largest, sizes[value]);
     for (const std::string& value : node.outputs) held += value.empty() ? 0 : add(value, largest);
     peak = std::max(peak, held);
-    for (const std::string& value : read) held -= last_readers[value] == &node ? std::exchange(sizes[value], 0) : 0;
+    for (const std::string& value : read)
+      held -= last_readers[value] == &node ? std::exchange(sizes[value], 0) : 0;
   }
   return peak;
 }
@@ -256,9 +269,9 @@ std::size_t least_pass_bytes(Graph graph, const TensorMap& batch) {
   }
   const Graph lowered = lower(std::move(graph));
   std::size_t largest = 0;
-  for (const Node& node : lowered.nodes) largest = std::max(largest, step_weight_bytes(node, lowered));
-  // Weights are held twice while they are packed. Values have copies and scratch memory beside them.
-  return 2 * largest + 3 * peak_value_bytes(lowered, infer_types(sized));
+  for (const Node& node : lowered.nodes) largest = std::max(largest, step_loading_bytes(node, lowered));
+  // Values have copies and scratch memory beside them.
+  return largest + 3 * peak_value_bytes(lowered, infer_types(sized));
 }
 
 }  // namespace bitwright
