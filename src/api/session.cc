@@ -38,10 +38,16 @@ std::uint64_t memory_to_do(const std::shared_ptr<MemoryAccount>& account, Functi
   }
   Residency no_weights(account);
   const Residency::Turn turn(no_weights, Residency::Turn::Company::none);
-  const std::uint64_t before = fixed_memory();
-  MemoryMeter meter;
-  work();
-  return before + meter.peak();
+  std::uint64_t process = std::min(fixed_memory(), account->process_bytes.load());
+  const std::uint64_t peak = [&] {
+    MemoryMeter meter;
+    work();
+    return meter.peak();
+  }();
+  // The quick measure counts other sessions' idle activations, which would make way.
+  if (process + peak + kMemoryHeadroom > account->limit)
+    process = std::min(process, fixed_memory(/*exactly=*/true));
+  return process + peak;
 }
 
 }  // namespace

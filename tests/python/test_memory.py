@@ -393,6 +393,15 @@ def test_set_plan_starts_from_the_source(wan_block, is_loaded, caplog):
     assert session.plan_summary == caplog.messages[-1]
 
 
+def test_what_the_caller_takes_later_does_not_stop_set_plan(every_kind):
+    path, feed = every_kind
+    session = bw.Session(path, threads=1, memory_limit=least_limit(path, plan="int8"))
+    held = ballast()
+    session.set_plan("int8")
+    assert_same(session.run(None, feed), run_ours(path, feed, plan="int8", threads=1))
+    del held
+
+
 def test_a_failed_set_plan_changes_nothing(every_kind):
     path, feed = every_kind
     session = bw.Session(path, plan="int8", threads=1)
