@@ -227,7 +227,7 @@ def test_a_quantized_residual_block_is_one_step_for_each_layer(steps):
     )
     # A sum that lies within a float's error of a tie may round to the next code.
     model = check(nodes, {"x": normal(2, 24, 9, 9)}, weights, least_db=60)
-    assert steps(model) == ["QuantizeLinear", "Transpose", "Conv", "MaxPool", "Conv", "Transpose"]
+    assert steps(model) == ["QuantizeLinear", "Transpose", "Conv", "Conv", "Transpose"]
 
 
 def test_a_network_stays_channels_last_between_its_convolutions(steps):
