@@ -35,8 +35,8 @@ Scaling random_scaling(testing::Random& random, float scale) {
   return {scale * std::exp(random.normal() / 2), static_cast<std::int32_t>(random.integer(0, 255))};
 }
 
-WindowAxis random_axis(testing::Random& random, Index least_taps, Index most_taps, Index most_outputs) {
-  WindowAxis axis{.output = random.integer(1, most_outputs), .taps = random.integer(least_taps, most_taps)};
+WindowAxis random_axis(testing::Random& random, Index most_taps, Index most_outputs) {
+  WindowAxis axis{.output = random.integer(1, most_outputs), .taps = random.integer(1, most_taps)};
   if (random.coin()) axis.stride = random.integer(1, 3);
   if (random.integer(0, 3) == 0) axis.dilation = random.integer(1, 4);
   const Index span = axis.position(axis.output - 1, axis.taps - 1) + 1;
@@ -161,11 +161,11 @@ std::vector<std::byte> plain_result(const CodeConvolution& c, Epilogue epilogue)
          << c.shape.taps << " taps: byte " << wrong - expected.begin();
 }
 
-Window random_window(testing::Random& random, Index least_lines, Index most_taps) {
+Window random_window(testing::Random& random, Index most_taps) {
   Window window;
-  if (random.integer(0, 5) == 0) window.axes[0] = random_axis(random, 1, std::min<Index>(most_taps, 2), 2);
-  window.axes[1] = random_axis(random, least_lines, most_taps, 5);
-  window.axes[2] = random_axis(random, 1, most_taps, random.integer(0, 5) == 0 ? 70 : 15);
+  if (random.integer(0, 5) == 0) window.axes[0] = random_axis(random, std::min<Index>(most_taps, 2), 2);
+  window.axes[1] = random_axis(random, most_taps, 5);
+  window.axes[2] = random_axis(random, most_taps, random.integer(0, 5) == 0 ? 70 : 15);
   return window;
 }
 
@@ -186,8 +186,8 @@ TEST(Convolution, DirectTilesGiveThePlainCodes) {
       const Index groups = random.integer(0, 4) == 0 ? random.integer(2, 3) : 1;
       const Index inputs = random.integer(1, 9) * (random.coin() ? 4 : 1);
       const Index outputs = groups > 1 ? kernels->lanes * random.integer(1, 3) : random.integer(1, 140);
-      const CodeConvolution c = random_convolution(random, random_window(random, 1, random.coin() ? 1 : 3),
-                                                   groups, inputs, outputs);
+      const CodeConvolution c =
+          random_convolution(random, random_window(random, random.coin() ? 1 : 3), groups, inputs, outputs);
       ASSERT_TRUE(convolves(*pack_direct_filters(c.weights, c.shape, *kernels), c, random))
           << "trial " << trial;
     }
@@ -200,7 +200,7 @@ TEST(Convolution, DepthwiseTilesGiveThePlainCodes) {
     testing::Random random(2);
     for (int trial = 0; trial < 150; ++trial) {
       const Index channels = random.integer(2, random.coin() ? 20 : 200);
-      const CodeConvolution c = random_convolution(random, random_window(random, 1, 6), channels, 1, 1);
+      const CodeConvolution c = random_convolution(random, random_window(random, 6), channels, 1, 1);
       ASSERT_TRUE(convolves(*pack_byte_depthwise_filters(c.weights, c.shape, *kernels), c, random))
           << "trial " << trial;
     }
