@@ -189,4 +189,5 @@ def to_array(tensor: _core.Tensor) -> Array:
         return (
             _unpack(tensor.bytes, _PACKED_BITS[name], math.prod(shape)).view(numpy_dtype(name)).reshape(shape)
         )
-    return np.ndarray(shape, numpy_dtype(name), tensor, 0, tensor.strides)
+    # Before Python 3.12, the buffer protocol has no type.
+    return np.ndarray(shape, numpy_dtype(name), tensor, 0, tensor.strides)  # type: ignore[arg-type]
