@@ -151,7 +151,7 @@ def to_view(value: object) -> _core.TensorView:
 
 
 def _shown_tensor(value: object) -> _core.Tensor | None:
-    """The tensor that `to_array` made this very array of. A slice or any other view has an array for its base."""
+    """The tensor that `to_array` made this very array of. Any view of it has an array for its base."""
     if type(value) is not np.ndarray or not isinstance(tensor := value.base, _core.Tensor):
         return None
     return tensor if list(value.shape) == tensor.shape and value.dtype == numpy_dtype(tensor.dtype) else None
