@@ -106,6 +106,7 @@ def test_cadence_widens_only_what_the_budget_needs(model, out, minimize):
     assert {layer.weights for layer in loose.layers if layer.weight_count} == {"int8"}
     tight = bw.quantize(model, out, budget={"sqnr": 45}, **options)
     assert [layer.weights for layer in tight.layers if layer.weight_count][::2] == ["f32", "int8"]
+    assert tight.layers[0].reason == "the search found nothing cheaper within the budget"
     assert sqnr(*both_outputs(model, out, rows(256, 3))) >= 45
 
 

@@ -185,6 +185,11 @@ class Search::State {
     std::ranges::copy(menu_.warnings, std::back_inserter(report.warnings));
     std::ranges::copy(costs_.warnings, std::back_inserter(report.warnings));
     add_warnings(search, report.warnings);
+    for (LayerPlan& layer : report.layers) {
+      if (layer.rule.empty() && !layer.reason.empty() &&
+          std::ranges::count(menu_.sites, layer.name, &Site::name) > 0)
+        layer.reason = "the search found nothing cheaper within the budget";
+    }
   }
 
  private:
@@ -291,8 +296,9 @@ class Search::State {
 
   void add_warnings(const SearchReport& search, std::vector<std::string>& warnings) const {
     if (chosen_.run.is_float) {
-      warnings.emplace_back("every layer stays float, as no quantized plan that meets the budget was cheaper" +
-                            std::string(search.minimize == "size" ? "" : "; for a smaller file, minimize size"));
+      warnings.emplace_back(
+          "every layer stays float, as no quantized plan that meets the budget was cheaper" +
+          std::string(search.minimize == "size" ? "" : "; for a smaller file, minimize size"));
     }
     if (attempts_ > 1) {
       warnings.push_back(

@@ -102,7 +102,7 @@ function tiles() {
       `cosine ${spell.nearOne(worst.cosine)}`),
     tile("Size", spell.bytes(measured.bytes), from(reference.bytes, measured.bytes, spell.bytes)),
     cost && tile(`Predicted ${cost.title}`, cost.spell(search.cost), from(search.floatCost, search.cost, cost.spell)),
-    measured.seconds > 0 && tile(card ? "Time, emulated here" : "Time on this CPU", spell.seconds(measured.seconds),
+    measured.seconds > 0 && tile(card ? "Time, emulated here" : "Best time on this CPU", spell.seconds(measured.seconds),
       from(reference.seconds, measured.seconds, spell.seconds)),
     card && tile("Estimated cycles", spell.count(card.cycles), `on ${card.name}`),
     tile("Quantized", `${quantized.length} of ${weighted.length}`, "layers with weights"));
