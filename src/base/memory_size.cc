@@ -13,7 +13,8 @@ namespace bitwright {
 std::uint64_t parse_memory_size(std::string_view size) {
   double number = 0;
   const char* const end = size.data() + size.size();
-  const char* const rest = std::from_chars(size.data(), end, number, std::chars_format::fixed).ptr;
+  const char* const rest =
+      std::from_chars(size.data(), size.data() + size.size(), number, std::chars_format::fixed).ptr;
   std::string unit(rest + (rest != end && *rest == ' ' ? 1 : 0), end);
   std::ranges::transform(unit, unit.begin(), [](unsigned char letter) { return std::toupper(letter); });
   const std::size_t prefix = unit.empty() ? std::string_view::npos : std::string_view("KMGT").find(unit[0]);

@@ -21,14 +21,18 @@ struct StepOutline {
     bytes += constant_bytes(*constant);
   }
 
+  void add(const WindowAttributes& window) {
+    for (const Shape& sizes : {window.strides, window.dilations, window.pads, window.output_shape})
+      add_word(to_string(sizes));
+  }
+
   void add(const LayerSpec& spec) {
     add(spec.weights.values);
     add(spec.weights.scales);
     add(spec.weights.zero_points);
-    const WindowAttributes& window = spec.window;
-    for (const Shape& sizes :
-         {window.strides, window.dilations, window.pads, window.output_shape, spec.result_sizes})
-      add_word(to_string(sizes));
+    add(spec.window);
+    if (spec.max_pool) add(*spec.max_pool);
+    add_word(to_string(spec.result_sizes));
     add_word(to_string(Shape{static_cast<Index>(spec.kind), spec.weights.output_axis, spec.groups,
                              static_cast<Index>(spec.input_mode), static_cast<Index>(spec.arithmetic.device),
                              spec.gating ? 1 : 0, static_cast<Index>(spec.output_dtype)}));
@@ -58,12 +62,7 @@ struct StepOutline {
 
 }  // namespace
 
-bool packs_weights(const Node& node) {
-  // These steps have a payload that holds only settings.
-  if (node.op == "Attention" || node.op == "Normalize" || node.op == "Rotate") return false;
-  return std::ranges::any_of(node.attributes,
-                             [](const auto& named) { return std::holds_alternative<Payload>(named.second); });
-}
+bool packs_weights(const Node& node) { return layer_spec(node) != nullptr || lookup_table(node) != nullptr; }
 
 LoadedStep::LoadedStep(const Node& node, const std::vector<BoundConstant>& constants)
     : op_(make_step_op(node)) {
