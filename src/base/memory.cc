@@ -1,30 +1,15 @@
 #include "base/memory.h"
 
-#include <sys/mman.h>
-
 #include <atomic>
 #include <cstdint>
 #include <new>
 
 #include "base/error.h"
+#include "base/huge_blocks.h"
 #include "base/memory_limit.h"
 
 namespace bitwright {
 namespace {
-
-constexpr std::size_t kHugePage = std::size_t{2} << 20;
-
-// Mapping directly returns the memory to the system on release, which malloc's heap may not.
-std::shared_ptr<std::byte> map_huge_pages(std::size_t bytes) {
-  const std::size_t length = bytes + kHugePage;
-  void* const base = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (base == MAP_FAILED) return nullptr;
-  void* start = base;
-  std::size_t room = length;
-  std::align(kHugePage, bytes, start, room);
-  madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
-  return {static_cast<std::byte*>(start), [base, length](std::byte*) { munmap(base, length); }};
-}
 
 // glibc's own aligned blocks do not fit in the holes that others of their size have left, so loading layers
 // of one size took twice their memory.
@@ -38,7 +23,7 @@ std::shared_ptr<std::byte> allocate_on_heap(std::size_t bytes) {
 }
 
 std::shared_ptr<std::byte> allocate_block(std::size_t bytes) {
-  std::shared_ptr<std::byte> memory = bytes >= kHugePage ? map_huge_pages(bytes) : allocate_on_heap(bytes);
+  std::shared_ptr<std::byte> memory = bytes >= kHugePage ? allocate_huge_block(bytes) : allocate_on_heap(bytes);
   if (!memory) fail("out of memory: cannot allocate {} bytes", bytes);
   return memory;
 }

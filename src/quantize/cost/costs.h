@@ -13,6 +13,8 @@
 
 namespace bitwright {
 
+class Trials;
+
 enum class Objective : std::uint8_t { latency, size };
 
 /// One way to store and compute a layer.
@@ -98,11 +100,12 @@ struct Costs {
   double total(const Choice& choice) const;
 };
 
-/// The conditions under which latency counts. Size reads none of them.
+/// The conditions under which latency counts. Size reads only the last two.
 struct Workload {
   const TensorMap& sample;  ///< inputs of the usual shapes
   ThreadPool& pool;
   Progress progress;
+  Trials& trials;
 };
 
 class Target {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cluster/trials.h"
 #include "base/dtype.h"
 #include "io/onnx.h"
 #include "ops/packed_matrix.h"
@@ -128,15 +129,10 @@ class SizePricer {
     });
   }
 
-  Costs price(const Progress& progress) && {
-    const Index steps = std::ssize(menu_.sites) + std::ssize(menu_.fixed_plans);
-    Index done = 0;
-    const auto step = [&] {
-      if (progress) progress("counting bytes", ++done, steps);
-    };
+  Costs price(const Workload& workload) && {
     for (const Site& site : menu_.sites) {
       with_context(text("layer \"{}\"", site.name), [&] { add_site(site); });
-      step();
+      if (workload.progress) workload.progress("counting bytes", std::ssize(costs_.own), std::ssize(menu_.sites));
     }
     for (auto& [name, function] : functions_) costs_.shared.push_back(std::move(function));
     for (const std::vector<std::size_t>& sites : find_ties(menu_)) add_tie(sites);
@@ -144,11 +140,12 @@ class SizePricer {
     const Choice first(menu_.sites.size(), 0);
     Plan plan = parse_plan("search", menu_.plan_text(first));
     plan.toml.clear();
-    costs_.constant = whole_file_bytes(model_, plan) - costs_.total(first);
-    for (const FixedPlan& fixed : menu_.fixed_plans) {
-      costs_.fixed_plans.push_back(whole_file_bytes(model_, load_plan(fixed.name)));
-      step();
-    }
+    const Index fixed = std::ssize(menu_.fixed_plans);
+    const std::vector<Bytes> sizes = workload.trials.map("sizing whole plans", fixed + 1, [&](Index i) {
+      return to_bytes(whole_file_bytes(model_, i < fixed ? load_plan(menu_.fixed_plans[i].name) : plan));
+    });
+    for (Index i = 0; i < fixed; ++i) costs_.fixed_plans.push_back(from_bytes<double>(sizes[i]));
+    costs_.constant = from_bytes<double>(sizes.back()) - costs_.total(first);
     return std::move(costs_);
   }
 
@@ -231,8 +228,8 @@ class SizePricer {
 
 }  // namespace
 
-Costs price_by_size(const Model& model, const Menu& menu, const Progress& progress) {
-  return SizePricer(model, menu).price(progress);
+Costs price_by_size(const Model& model, const Menu& menu, const Workload& workload) {
+  return SizePricer(model, menu).price(workload);
 }
 
 }  // namespace bitwright

@@ -7,6 +7,6 @@
 namespace bitwright {
 
 /// A fixed plan's cost is its file's size. A choice's leaves out the text of its plan.
-Costs price_by_size(const Model& model, const Menu& menu, const Progress& progress);
+Costs price_by_size(const Model& model, const Menu& menu, const Workload& workload);
 
 }  // namespace bitwright

@@ -11,7 +11,7 @@ std::string DeviceTarget::basis() const {
 }
 
 Costs DeviceTarget::price(const Model& model, const Menu& menu, const Workload& workload) const {
-  return is_by_size() ? price_by_size(model, menu, workload.progress) : price_latency(model, menu, workload);
+  return is_by_size() ? price_by_size(model, menu, workload) : price_latency(model, menu, workload);
 }
 
 std::unique_ptr<Target> make_target(const std::string& name, std::optional<Objective> objective) {

@@ -6,6 +6,7 @@
 
 #include "quantize/convert.h"
 #include "quantize/export.h"
+#include "quantize/stream/messages.h"
 #include "rewrite/import.h"
 #include "rewrite/simplify.h"
 
@@ -35,16 +36,21 @@ Batch SelectionSamples::typical() const {
 void SelectionSamples::prepare(Index count, const Rounds& rounds) {
   if (references_.size() >= count) return;
   const Engine engine(graph_, pool_);
+  const auto run = [&](Index i) {
+    const Batch sample = batch(i);
+    const std::optional<std::string> suspicion = check_sample(sample);
+    TensorMap outputs;
+    with_context(sample.origin, [&] { engine.run(sample.arrays, outputs); });
+    if (suspicion && std::ranges::any_of(outputs, is_not_finite)) throw Error(*suspicion);
+    std::erase_if(outputs, [&](const auto& named) { return kept_ && std::ranges::count(*kept_, named.first) == 0; });
+    return outputs;
+  };
+  Ranks& ranks = rounds.trials().ranks();
   while (references_.size() < count) {
     rounds.tick();
-    const Batch sample = batch(references_.size());
-    const std::optional<std::string> suspicion = check_sample(sample);
-    Batch result;
-    with_context(sample.origin, [&] { engine.run(sample.arrays, result.arrays); });
-    if (suspicion && std::ranges::any_of(result.arrays, is_not_finite)) throw Error(*suspicion);
-    std::erase_if(result.arrays,
-                  [&](const auto& named) { return kept_ && std::ranges::count(*kept_, named.first) == 0; });
-    references_.add(result);
+    const Index turn = std::min<Index>(ranks.size(), count - references_.size());
+    const TensorMap own = ranks.rank() < turn ? run(references_.size() + ranks.rank()) : TensorMap();
+    for (int owner = 0; owner < turn; ++owner) references_.add({tensors_from(ranks, owner, own)});
   }
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/huge_blocks.h"
 #include "quantize/search/findings.h"
 #include "quantize/search/plan_text.h"
 
@@ -247,7 +248,7 @@ class Search::State {
   void price() {
     const auto measure = [&] {
       const Batch typical = selecting_.typical();
-      return target_->price(source_, menu_, {typical.arrays, pool_, options_.progress});
+      return target_->price(source_, menu_, {typical.arrays, pool_, options_.progress, rounds_.trials()});
     };
     costs_ = target_->objective() == Objective::size
                  ? measure()
@@ -316,6 +317,7 @@ class Search::State {
     }
   }
 
+  HugeBlockReuse reuse_;
   const Model& source_;
   const QuantizeOptions& options_;
   ThreadPool& pool_;
