@@ -2,7 +2,7 @@
 # Installs what is missing, builds, and runs a benchmark of bench/:
 #   scripts/bench.sh NAME [OPTIONS]
 set -euo pipefail
-names="accuracy|adversity|attention|cadence|decode|encode|formats|hub|memory|qgemm|scaling|search|speed|targets|tenstorrent"
+names="accuracy|adversity|algorithms|attention|cadence|clusters|decode|encode|formats|hub|memory|qgemm|scaling|search|speed|streaming|targets|tenstorrent"
 if [[ ! ${1:-} =~ ^($names)$ ]]; then
   echo "usage: $0 $names [OPTIONS]; each takes --help" >&2
   exit 2

@@ -1,6 +1,7 @@
 #include "quantize/stream/pass.h"
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 
 #include "base/memory_limit.h"
@@ -101,8 +102,8 @@ std::vector<Stretch> cut_nodes(const Graph& lowered, const Pass& pass) {
 void connect_stretches(const Graph& lowered, std::vector<Stretch>& stretches) {
   std::set<std::string> read_later;
   stretches.back().graph.outputs = lowered.outputs;
-  for (auto stretch = stretches.rbegin(); stretch != stretches.rend(); ++stretch) {
-    Graph& graph = stretch->graph;
+  for (Stretch& stretch : std::views::reverse(stretches)) {
+    Graph& graph = stretch.graph;
     std::set<std::string> read;
     for (const ValueInfo& output : graph.outputs) read.insert(output.name);
     for (const Node& node : graph.nodes) {
@@ -121,7 +122,7 @@ void connect_stretches(const Graph& lowered, std::vector<Stretch>& stretches) {
         continue;
       }
       graph.inputs.push_back({value});
-      if (read_later.insert(value).second) stretch->spent.push_back(value);
+      if (read_later.insert(value).second) stretch.spent.push_back(value);
     }
   }
   stretches.front().graph.inputs = lowered.inputs;
