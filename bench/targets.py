@@ -21,11 +21,13 @@ from typing import Any
 
 import models
 import numpy as np
+
 from report import cpu_name, print_table
 
 BUILD = Path(__file__).resolve().parents[1] / "build"
 TOKENS = 128
-ROUNDS = 7
+ROUNDS = 3
+RUNS = 5
 CHECKS = {"latency": ("cpu", "latency"), "size": ("cpu", "size"), "onnxruntime": ("onnxruntime", "latency")}
 
 
@@ -41,7 +43,9 @@ def write_sample(model: Path, path: Path) -> None:
     for declared in run_json("bitwright", "inspect", model, "--json")["inputs"]:
         name = declared["name"]
         free = 0 if name.startswith("past") else TOKENS
-        shape = [size if isinstance(size, int) else free if i else 1 for i, size in enumerate(declared["shape"])]
+        shape = [
+            size if isinstance(size, int) else free if i else 1 for i, size in enumerate(declared["shape"])
+        ]
         if declared["dtype"].startswith("float"):
             arrays[name] = random.standard_normal(shape, np.float32)
         elif name == "input_ids":
@@ -69,16 +73,16 @@ def onnxruntime_percents(files: list[Path], sample: Path, threads: int) -> list[
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # idle sessions would spin
-    sessions = [onnxruntime.InferenceSession(file, options) for file in files]
     feed = dict(np.load(sample))
     times: list[list[float]] = [[] for _ in files]
     for _ in range(ROUNDS):
-        for session, seconds in zip(sessions, times, strict=True):
-            session.run(None, feed)
-            start = time.perf_counter()
-            session.run(None, feed)
-            seconds.append(time.perf_counter() - start)
+        for file, seconds in zip(files, times, strict=True):
+            session = onnxruntime.InferenceSession(file, options)
+            for run in range(2 * RUNS):
+                start = time.perf_counter()
+                session.run(None, feed)
+                seconds += [time.perf_counter() - start] if run >= RUNS else []
+            del session  # its idle threads would spin beside the next
     return [100 * statistics.median(seconds) / statistics.median(times[0]) for seconds in times]
 
 
@@ -113,8 +117,14 @@ def check_model(model: Path, args: argparse.Namespace) -> list[list[str]]:
         measured = onnxruntime_percents(files, sample, args.threads)
     digits, places = (0, 3) if args.check == "size" else (1, 1)
     return [
-        [model.stem, name, f"{ours:.{digits}f}", f"{real:.{digits}f}", f"{100 * (ours / real - 1):+.{places}f}%",
-         f"{result['pricing_seconds']:.1f}"]
+        [
+            model.stem,
+            name,
+            f"{ours:.{digits}f}",
+            f"{real:.{digits}f}",
+            f"{100 * (ours / real - 1):+.{places}f}%",
+            f"{result['pricing_seconds']:.1f}",
+        ]
         for name, ours, real in zip(names, predicted, measured, strict=True)
     ]
 
@@ -122,11 +132,18 @@ def check_model(model: Path, args: argparse.Namespace) -> list[list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("check", choices=CHECKS)
-    parser.add_argument("--only", nargs="+", default=["minilm", "resnet50", "vit-base"], metavar="MODEL",
-                        help="names from bench/models.py, or ONNX files")
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        default=["minilm", "resnet50", "vit-base"],
+        metavar="MODEL",
+        help="names from bench/models.py, or ONNX files",
+    )
     parser.add_argument("--plans", nargs="+", metavar="NAME", help="only these, such as mixed-int8")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--files", type=Path, default=BUILD / "targets", metavar="DIR", help="for written files")
+    parser.add_argument(
+        "--files", type=Path, default=BUILD / "targets", metavar="DIR", help="for written files"
+    )
     parser.add_argument("--prepare", action="store_true", help="only write the files")
     models.add_folder_option(parser)
     args = parser.parse_args()
