@@ -23,7 +23,7 @@ constexpr GemmKernel kStandIns[] = {
 };
 
 std::vector<const GemmKernel*> kernels_for(LeftType left) {
-  std::vector<const GemmKernel*> kernels = gemm_kernels();
+  std::vector<const GemmKernel*> kernels = testing::usable_kernels(gemm_kernels);
   for (const GemmKernel& kernel : kStandIns) kernels.push_back(&kernel);
   std::erase_if(kernels, [&](const GemmKernel* kernel) {
     if (left == LeftType::floats) return kernel->lane != Lane::f32;

@@ -12,7 +12,7 @@ constexpr GemmKernel kLongSums =
     NibbleTiles<PlainNibbleDot<4, 2, 2, false>>::kernel("long int4 stand-in", Isa::portable);
 
 std::vector<const GemmKernel*> all_nibble_kernels() {
-  std::vector<const GemmKernel*> kernels = nibble_kernels();
+  std::vector<const GemmKernel*> kernels = testing::usable_kernels(nibble_kernels);
   kernels.push_back(&kLongSums);
   return kernels;
 }

@@ -3,10 +3,12 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <random>
 #include <string>
 #include <vector>
 
+#include "base/cpu.h"
 #include "bitwright/error.h"
 #include "bitwright/tensor.h"
 
@@ -27,6 +29,19 @@ template <class Body>
     return ::testing::AssertionSuccess();
   }
   return ::testing::AssertionFailure() << "nothing was thrown";
+}
+
+/// The kernels of every instruction set that this CPU has, once each. The best set alone would not do, as
+/// AVX-512 does not include AVX-VNNI.
+template <class Kernel>
+std::vector<const Kernel*> usable_kernels(std::vector<const Kernel*> (*kernels_of)(Isa)) {
+  std::vector<const Kernel*> kernels;
+  for (const Isa isa : usable_isas()) {
+    for (const Kernel* kernel : kernels_of(isa)) {
+      if (std::ranges::count(kernels, kernel) == 0) kernels.push_back(kernel);
+    }
+  }
+  return kernels;
 }
 
 /// Seeded random numbers for property tests.
