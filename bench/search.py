@@ -97,14 +97,8 @@ def fresh_score(metric: str, source: Path, written: Path, feeds: Sequence[Feed],
             p, q = (z - z.max(-1, keepdims=True) for z in (x, y))
             p, q = (z - np.log(np.exp(z).sum(-1, keepdims=True)) for z in (p, q))
             nats = float(np.sum(np.exp(p) * (p - q)))
-        sums += [
-            np.vdot(x, x),
-            np.vdot(x, y),
-            np.vdot(y, y),
-            np.sum((x - y) ** 2),
-            nats,
-            x.size / x.shape[-1],
-        ]
+        products = [np.vdot(x, x), np.vdot(x, y), np.vdot(y, y), np.vdot(x - y, x - y)]
+        sums += np.array([*products, nats, x.size / x.shape[-1]])
     xx, xy, yy, ee, nats, count = sums
     if metric == "sqnr":
         return float(10 * np.log10(xx / ee)) if ee > 0 else np.inf
@@ -269,8 +263,8 @@ def sensitivity(args: argparse.Namespace, folder: Path) -> None:
     )
     assert found.search is not None
 
-    def outputs(**options: Path) -> list[Array]:
-        session = bw.Session(source, threads=args.threads, **options)
+    def outputs(applied: Path | None = None) -> list[Array]:
+        session = bw.Session(source, threads=args.threads, plan=applied)
         return [session.run(None, feed)[0] for feed in fresh[::8]]
 
     expected = outputs()
@@ -280,7 +274,7 @@ def sensitivity(args: argparse.Namespace, folder: Path) -> None:
             if layer.pattern == "linear" and effect.format in LINEAR_FORMATS:
                 rule = f'pattern = "linear"\nname = "{layer.name}"\n{LINEAR_FORMATS[effect.format]}'
                 plan.write_text(f"[[rule]]\n{rule}")
-                pairs[effect.measured].append((effect.sqnr, samples.sqnr(expected, outputs(plan=plan))))
+                pairs[effect.measured].append((effect.sqnr, samples.sqnr(expected, outputs(plan))))
     table = [["Estimate", "Pairs", "Median error, dB", "90th percentile", "Largest", "Rank correlation"]]
     for is_measured, each in pairs.items():
         estimates, truths = np.array(each).T

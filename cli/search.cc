@@ -113,8 +113,8 @@ std::string budget_fault(const std::string& text) {
     const double value = std::strtod(&text[equals + 1], &end);
     if (*end == '\0' && std::isfinite(value)) return {};
   }
-  return fmt::format("\"{}\" is not METRIC=VALUE, such as cosine=0.999; the metrics are sqnr, cosine, pcc, top1, kl",
-                     text);
+  return fmt::format(
+      "\"{}\" is not METRIC=VALUE, such as cosine=0.999; the metrics are sqnr, cosine, pcc, top1, kl", text);
 }
 
 Budget parse_budget(const std::string& text) {
@@ -128,8 +128,10 @@ void print_verdicts(const SearchReport& search, std::int64_t samples) {
   Table table("llrrl");
   table.add({"output", "metric", "budget", "found", "95% interval"});
   for (const Verdict& verdict : search.verdicts) {
-    table.add({verdict.output, verdict.metric, fmt::format("{}", verdict.budget), metric_text(verdict, verdict.value),
-               fmt::format("{} to {}", metric_text(verdict, verdict.low), metric_text(verdict, verdict.high))});
+    table.add(
+        {verdict.output, verdict.metric, fmt::format("{}", verdict.budget),
+         metric_text(verdict, verdict.value),
+         fmt::format("{} to {}", metric_text(verdict, verdict.low), metric_text(verdict, verdict.high))});
   }
   table.print();
   fmt::print("\n");
@@ -160,7 +162,7 @@ Json search_json(const std::optional<SearchReport>& search) {
                        {"cost", search->cost},
                        {"float_cost", search->float_cost},
                        {"timed_shapes", Json::object(shapes)},
-{"verdicts", json_list(search->verdicts, verdict_json)},
+                       {"verdicts", json_list(search->verdicts, verdict_json)},
                        {"selection_samples", search->selection_samples},
                        {"attempts", search->attempts},
                        {"curve", json_list(search->curve, plan_point_json)},

@@ -151,7 +151,9 @@ def _to_budget(key: object, value: object) -> _core.Budget:
         try:
             return float(result)
         except (TypeError, ValueError):
-            raise TypeError(f"the budget's function {name} must return one number, found {result!r}") from None
+            raise TypeError(
+                f"the budget's function {name} must return one number, found {result!r}"
+            ) from None
 
     return _core.Budget(name, float(value), score)
 

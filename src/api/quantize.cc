@@ -61,6 +61,21 @@ bool is_quantized_node(const Node& node) {
          op.starts_with("QLinear");
 }
 
+// A decoder has an output for each cache, so of many only the worst is named.
+void warn_of_poor_outputs(std::vector<Accuracy> poor, Report& report) {
+  constexpr std::size_t kMostNamed = 3;
+  std::string others;
+  if (poor.size() > kMostNamed) {
+    others = text(", and {} more are under {} dB", poor.size() - 1, kPoorSqnr);
+    poor = {std::ranges::min(poor, {}, &Accuracy::sqnr)};
+  }
+  for (const Accuracy& output : poor) {
+    report.warnings.push_back(
+        text("output \"{}\" is at only {:.1f} dB on the {}{}; `compare` shows which layers lose most",
+             output.name, output.sqnr, report.measured_on, others));
+  }
+}
+
 // The float model and the written file, side by side.
 class Evaluation {
  public:
@@ -88,16 +103,16 @@ class Evaluation {
 
   void fill(Report& report) const {
     report.evaluation_samples = samples_;
+    std::vector<Accuracy> poor;
     for (std::size_t i = 0; i < meters_.size() && !meters_[i].is_empty(); ++i) {
       const Accuracy& output = report.outputs.emplace_back(meters_[i].result(source_.outputs[i].name));
       if (meters_[i].shapes_differed()) {
         report.warnings.push_back(text("output \"{}\" differs in shape from the float model's", output.name));
       } else if (output.sqnr < kPoorSqnr) {
-        report.warnings.push_back(
-            text("output \"{}\" is at only {:.1f} dB on the {}; `compare` shows which layers lose most",
-                 output.name, output.sqnr, report.measured_on));
+        poor.push_back(output);
       }
     }
+    warn_of_poor_outputs(poor, report);
   }
 
  private:

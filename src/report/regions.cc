@@ -102,7 +102,8 @@ const Constant* LayerRegions::constant(const std::string& value) const {
   return found != constants_.end() ? found->second : nullptr;
 }
 
-std::string LayerRegions::activation_format(const Layer& layer, const std::vector<const Node*>& region) const {
+std::string LayerRegions::activation_format(const Layer& layer,
+                                            const std::vector<const Node*>& region) const {
   if (layer.inputs.empty() && layer.kernel != Layer::Kernel::none) return {};
   std::string named = named_format(region, "activations").value_or("f32");
   if (named != "f32") return named;

@@ -16,7 +16,10 @@ def branch_nodes(gains, width, names=None):
     values = ["x", *(f"x{i}" for i in range(1, len(gains))), "y"]
     for i, gain in enumerate(gains):
         weight = f"{names[i] if names else f'block.{i}'}.weight"
-        constants |= {weight: normal(width, width, seed=100 + i) / np.float32(width**0.5), f"g{i}": np.float32(gain)}
+        constants |= {
+            weight: normal(width, width, seed=100 + i) / np.float32(width**0.5),
+            f"g{i}": np.float32(gain),
+        }
         nodes += [
             helper.make_node("MatMul", [values[i], weight], [f"h{i}"]),
             helper.make_node("Tanh", [f"h{i}"], [f"t{i}"]),
@@ -57,5 +60,3 @@ METRICS = {
     "top1": lambda x, y: np.mean(x.argmax(-1) == y.argmax(-1)),
     "kl": lambda x, y: np.mean(np.sum(np.exp(log_softmax(x)) * (log_softmax(x) - log_softmax(y)), -1)),
 }
-
-

@@ -314,3 +314,15 @@ def test_calibration_memory_does_not_grow_with_the_samples(tmp_path):
         int(subprocess.check_output([sys.executable, "-c", PEAK_MEMORY, n, *paths])) for n in ("20", "200")
     )
     assert many < 1.1 * few
+
+
+def test_of_many_poor_outputs_only_the_worst_is_named(tmp_path):
+    nodes = [node("MatMul", ["x", f"w{i}"], [f"y{i}"]) for i in range(5)]
+    weights = {f"w{i}": normal(64, 64, seed=i) for i in range(5)}
+    feed = {"x": normal(8, 64)}
+    model = save(make_model(nodes, feed, [f"y{i}" for i in range(5)], weights), tmp_path / "model.onnx")
+    (tmp_path / "plan.toml").write_text('[[rule]]\npattern = "linear"\nweights = "bfloat2_b"\n')
+    with pytest.warns(UserWarning, match="and 4 more are under 10 dB"):
+        report = bitwright.quantize(model, tmp_path / "out.onnx", plan=tmp_path / "plan.toml", eval=feed)
+    (warning,) = report.warnings
+    assert f'"{min(report.outputs, key=lambda output: output.sqnr).name}"' in warning

@@ -7,10 +7,11 @@ import pickle
 import signal
 import subprocess
 import time
-import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
+import tomllib
 from onnx import helper
 from search_support import FORMATS, METRICS, WIDTH, both_outputs, branch_nodes, branches, rows, search
 from support import make_graph, make_model, normal, run_ort, run_ours, save, sqnr
@@ -34,7 +35,9 @@ def out(tmp_path):
 def target(tmp_path):
     """Four formats of weights, by size."""
     path = tmp_path / "target.toml"
-    path.write_text("".join(f'[[candidate]]\nlabel = "{k}"\npattern = "linear"\n{v}' for k, v in FORMATS.items()))
+    path.write_text(
+        "".join(f'[[candidate]]\nlabel = "{k}"\npattern = "linear"\n{v}' for k, v in FORMATS.items())
+    )
     return path
 
 
@@ -78,14 +81,18 @@ def test_the_interval_is_students_t(model, out, target):
     x, y = both_outputs(model, out, held_out)
     scores = -np.abs(x - y).mean(1)
     assert (verdict.metric, verdict.value) == ("closeness", pytest.approx(scores.mean(), rel=1e-4))
-    assert verdict.high - verdict.value == pytest.approx(scipy_t_of_19 * scores.std(ddof=1) / 20**0.5, rel=1e-3)
+    assert verdict.high - verdict.value == pytest.approx(
+        scipy_t_of_19 * scores.std(ddof=1) / 20**0.5, rel=1e-3
+    )
     assert -0.02 <= verdict.value < -0.002
 
 
 def test_kl_takes_probabilities_as_they_are(tmp_path, out, target):
     nodes, constants = branch_nodes([1, 0.3], WIDTH)
     nodes.append(helper.make_node("Softmax", ["y"], ["p"]))
-    model = save(make_model(nodes, {"x": (np.float32, ["batch", WIDTH])}, ["p"], constants), tmp_path / "p.onnx")
+    model = save(
+        make_model(nodes, {"x": (np.float32, ["batch", WIDTH])}, ["p"], constants), tmp_path / "p.onnx"
+    )
     (verdict,) = search(model, out, {"kl": 0.01}, eval=rows(16, 3), target=target).search.verdicts
     p, q = both_outputs(model, out, rows(16, 3))
     assert verdict.value == pytest.approx(np.mean(np.sum(p * np.log(p / q), -1)), rel=1e-3)
@@ -117,7 +124,9 @@ def test_against_every_plan(tmp_path, out, target):
     expected = run_ort(model, fresh)[0]
     plans = {}
     for choice in itertools.product(FORMATS, repeat=3):
-        size = bw.quantize(model, out, plan=write_plan(tmp_path / "plan.toml", choice), threads=1).output_bytes
+        size = bw.quantize(
+            model, out, plan=write_plan(tmp_path / "plan.toml", choice), threads=1
+        ).output_bytes
         plans[choice] = size, sqnr(expected, run_ours(out, fresh, threads=1)[0])
     for budget in (33, 41, 52):
         report = search(model, out, {"sqnr": budget}, rows(128, width=128), target=target)
@@ -145,7 +154,10 @@ def test_caches_are_judged_only_if_named(tmp_path, out, target):
     report = search(model, out, {"sqnr": 40}, target=target)
     assert ([v.output for v in report.search.verdicts], report.layers[0].weights) == (["y"], "int4")
     report = search(model, out, {"present.0.key:sqnr": 35}, target=target)
-    assert ([v.output for v in report.search.verdicts], report.layers[0].weights) == (["present.0.key"], "int8")
+    assert ([v.output for v in report.search.verdicts], report.layers[0].weights) == (
+        ["present.0.key"],
+        "int8",
+    )
 
 
 def test_layers_inside_control_flow(tmp_path, out, target):
@@ -158,7 +170,9 @@ def test_layers_inside_control_flow(tmp_path, out, target):
         helper.make_node("Greater", ["size", "zero"], ["is_large"]),
         helper.make_node("If", ["is_large"], ["result"], then_branch=taken, else_branch=other),
     ]
-    model = save(make_model(top, {"x": like}, {"result": like}, {"zero": np.float32(0)}), tmp_path / "if.onnx")
+    model = save(
+        make_model(top, {"x": like}, {"result": like}, {"zero": np.float32(0)}), tmp_path / "if.onnx"
+    )
     report = search(model, out, {"sqnr": 40}, target=target)
     assert [layer.weights for layer in report.layers] == ["int8", "int4"]
 
@@ -209,7 +223,7 @@ def test_a_budget_that_cannot_be_met(tmp_path, model, out, target):
     with pytest.raises(bw.BudgetNotMet, match=r"sqnr 150 dB .* cannot be met") as caught:
         search(model, out, {"sqnr": 150}, target=target, save_plan=tmp_path / "plan.toml")
     assert out.read_bytes() == b"before"
-    assert sorted(os.listdir(tmp_path)) == ["model.onnx", "out.onnx", "target.toml"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.onnx", "out.onnx", "target.toml"]
     refusal = pickle.loads(pickle.dumps(caught.value))
     assert isinstance(refusal, bw.Error)
     assert refusal.layers == ["block.0", "block.1", "block.2"]
@@ -254,7 +268,11 @@ def test_a_metric_that_does_not_fit_the_outputs(tmp_path, out):
     nodes, constants = branch_nodes([1], WIDTH)
     inputs = {"x": (np.float32, ["batch", WIDTH])}
     for last, metric, message in [
-        (helper.make_node("ReduceMean", ["y"], ["z"]), "top1", r'class scores.*"z" float32\[1, 1\]; use sqnr'),
+        (
+            helper.make_node("ReduceMean", ["y"], ["z"]),
+            "top1",
+            r'class scores.*"z" float32\[1, 1\]; use sqnr',
+        ),
         (helper.make_node("ArgMax", ["y"], ["z"], axis=1), "cosine", r'a float output.*"z" int64'),
     ]:
         model = save(make_model([*nodes, last], inputs, ["z"], constants), tmp_path / "unfit.onnx")
@@ -276,7 +294,7 @@ def test_progress_counts_through_the_search_and_can_cancel_it(tmp_path, model, o
 
     with pytest.raises(KeyboardInterrupt):
         search(model, out, {"sqnr": 30}, target=target, progress=cancel, save_plan=tmp_path / "plan.toml")
-    assert sorted(os.listdir(tmp_path)) == ["model.onnx", "target.toml"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.onnx", "target.toml"]
 
 
 def test_odd_names_survive_the_saved_plan(cli, tmp_path, out, target):
@@ -293,11 +311,27 @@ def test_odd_names_survive_the_saved_plan(cli, tmp_path, out, target):
 
 def test_command_line(cli, tmp_path, model, out):
     np.savez(tmp_path / "calib.npz", **rows(32))
-    command = ["quantize", model, "-o", out, "--calib", tmp_path / "calib.npz", "--threads", 1, "--minimize", "size"]
+    command = [
+        "quantize",
+        model,
+        "-o",
+        out,
+        "--calib",
+        tmp_path / "calib.npz",
+        "--threads",
+        1,
+        "--minimize",
+        "size",
+    ]
     refused = cli(*command, "--budget", "sqnr=150", "--json", status=3)
     assert "block.0" in refused.stderr
     assert json.loads(refused.stdout)["best"][0]["met"] is False
-    for wrong in (["--budget", "sqnr"], ["--budget", "sqnr=high"], ["--budget", "sqnr=30", "--plan", "int8"], []):
+    for wrong in (
+        ["--budget", "sqnr"],
+        ["--budget", "sqnr=high"],
+        ["--budget", "sqnr=30", "--plan", "int8"],
+        [],
+    ):
         cli(*command, *wrong, status=2)
     assert not out.exists()
 
@@ -317,10 +351,9 @@ def test_ctrl_c_leaves_no_file(executable, tmp_path):
     command = [executable, "quantize", model, "-o", tmp_path / "out.onnx", "--calib", tmp_path / "calib.npz"]
     command += ["--budget", "sqnr=30", "--minimize", "size", "--save-plan", tmp_path / "plan.toml"]
     with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(tmp_path / "spools")}) as process:
-        while process.poll() is None and len(os.listdir(f"/proc/{process.pid}/fd")) < 8:  # until it spools
+        descriptors = Path(f"/proc/{process.pid}/fd")
+        while process.poll() is None and len(list(descriptors.iterdir())) < 8:  # until it spools
             time.sleep(0.01)
         process.send_signal(signal.SIGINT)
     assert process.returncode == -signal.SIGINT
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["calib.npz", "long.onnx", "spools"]
-
-

@@ -25,8 +25,8 @@ bool have_same_settings(const Annotation& a, const Annotation& b) {
 
 // The kernels' time depends on the widths and the blocks, and not on how scales and zero points are chosen.
 bool have_like_operands(const Annotation& a, const Annotation& b) {
-  return a.weights.element.bits == b.weights.element.bits && a.weights.is_scaled() == b.weights.is_scaled() && a.weights.block == b.weights.block &&
-         a.activations == b.activations && a.arithmetic == b.arithmetic;
+  return a.weights.element.bits == b.weights.element.bits && a.weights.is_scaled() == b.weights.is_scaled() &&
+         a.weights.block == b.weights.block && a.activations == b.activations && a.arithmetic == b.arithmetic;
 }
 
 // A row of a table is read in no time, whatever its format.
@@ -130,8 +130,9 @@ class MenuMaker {
     if (std::ranges::all_of(site.candidates, is_float)) return;
     taken_.insert(plain.layer.nodes.begin(), plain.layer.nodes.end());
     const Layer& layer = site.layer();
-    const auto unique = std::ranges::find_if(
-        layer.aliases, [&](const std::string& alias) { return bearers_.at(alias).size() == 1 && fits_in_toml(alias); });
+    const auto unique = std::ranges::find_if(layer.aliases, [&](const std::string& alias) {
+      return bearers_.at(alias).size() == 1 && fits_in_toml(alias);
+    });
     site.name = layer.name;
     site.glob = literal_glob(unique != layer.aliases.end() ? *unique : layer.output);
     site_numbers_.emplace(layer.nodes[0], menu_.sites.size());

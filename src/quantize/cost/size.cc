@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "cluster/trials.h"
 #include "base/dtype.h"
+#include "cluster/trials.h"
 #include "io/onnx.h"
 #include "ops/packed_matrix.h"
 #include "quantize/cost/excerpt.h"
@@ -132,7 +132,8 @@ class SizePricer {
   Costs price(const Workload& workload) && {
     for (const Site& site : menu_.sites) {
       with_context(text("layer \"{}\"", site.name), [&] { add_site(site); });
-      if (workload.progress) workload.progress("counting bytes", std::ssize(costs_.own), std::ssize(menu_.sites));
+      if (workload.progress)
+        workload.progress("counting bytes", std::ssize(costs_.own), std::ssize(menu_.sites));
     }
     for (auto& [name, function] : functions_) costs_.shared.push_back(std::move(function));
     for (const std::vector<std::size_t>& sites : find_ties(menu_)) add_tie(sites);

@@ -8,24 +8,23 @@ namespace {
 
 const std::vector<std::string> kCpuProducts = {"linear", "conv"};
 
-// The products are those of the built-in plan of each name, so those plans can be priced too. Which of them are
-// faster than float is for the timing to say. Tables gain no time, but make the file smaller.
+// The products are those of the built-in plan of each name, so those plans can be priced too. Which of them
+// are faster than float is for the timing to say. Tables gain no time, but make the file smaller.
 Offers cpu_offers_for_latency() {
   const std::string bytes = "activations = \"uint8\"\n";
   const std::string narrow = "arithmetic = { narrow = true }\n";
-  return {
-      .rules = {{"bf16", kCpuProducts, "weights = \"bf16\"\nactivations = \"bf16\"\n"},
-                {"bf16", {"attention"}, "activations = \"bf16\"\n" + narrow},
-                {"bf16", {"embedding"}, "weights = \"bf16\"\n"},
-                {"int16", kCpuProducts, kByteWeights + "activations = \"int16\"\n"},
-                {"int8", kCpuProducts, kByteWeights + bytes},
-                {"int8", {"attention"}, bytes + narrow},
-                {"int8", {"embedding"}, kByteWeights},
-                {"int8-static", kCpuProducts, kByteWeights + kCalibratedBytes},
-                {"int4", {"linear"}, "weights = { format = \"int4\", element = \"uint4\" }\n" + bytes},
-                {"int4", {"conv"}, "weights = { format = \"int4\", scale_rule = \"signed\" }\n" + bytes}},
-      .fixed_plans = {"float", "bf16", "int16", "int8", "int8-static", "int4"},
-      .label_of_codes = "int8-static"};
+  return {.rules = {{"bf16", kCpuProducts, "weights = \"bf16\"\nactivations = \"bf16\"\n"},
+                    {"bf16", {"attention"}, "activations = \"bf16\"\n" + narrow},
+                    {"bf16", {"embedding"}, "weights = \"bf16\"\n"},
+                    {"int16", kCpuProducts, kByteWeights + "activations = \"int16\"\n"},
+                    {"int8", kCpuProducts, kByteWeights + bytes},
+                    {"int8", {"attention"}, bytes + narrow},
+                    {"int8", {"embedding"}, kByteWeights},
+                    {"int8-static", kCpuProducts, kByteWeights + kCalibratedBytes},
+                    {"int4", {"linear"}, "weights = { format = \"int4\", element = \"uint4\" }\n" + bytes},
+                    {"int4", {"conv"}, "weights = { format = \"int4\", scale_rule = \"signed\" }\n" + bytes}},
+          .fixed_plans = {"float", "bf16", "int16", "int8", "int8-static", "int4"},
+          .label_of_codes = "int8-static"};
 }
 
 // One rung for each width of weight. Activations take no room, so they keep 16 bits, which costs next to no

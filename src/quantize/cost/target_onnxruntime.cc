@@ -40,22 +40,25 @@ bool has_convolution_before_floats(const Graph& graph) {
   return found;
 }
 
-// Its time for a product of bytes, over that for a product of floats. Without a dot product of bytes it widens
-// them in AVX2 registers, which is no faster than floats are in AVX-512.
+// Its time for a product of bytes, over that for a product of floats. Without a dot product of bytes it
+// widens them in AVX2 registers, which is no faster than floats are in AVX-512.
 double byte_product_rate() {
   if (has_byte_dot(active_isa())) return 0.27;
   return includes(active_isa(), Isa::avx512) ? 1.02 : 0.6;
 }
 
-// The unit is one float multiply-add. A linear layer's outputs also pay for the norms and activations that follow.
+// The unit is one float multiply-add. A linear layer's outputs also pay for the norms and activations that
+// follow.
 Rates onnxruntime_rates(const Candidate& candidate) {
   const Annotation& settings = candidate.annotation;
   const bool is_conv = settings.layer.kernel == Layer::Kernel::conv;
   if (settings.layer.attention) return {.per_product = 1.5, .per_input = 40, .per_output = 40};
-  if (settings.is_float()) return {.per_product = is_conv ? 0.9 : 1, .per_weight = 13, .per_output = is_conv ? 10.0 : 80.0};
+  if (settings.is_float())
+    return {.per_product = is_conv ? 0.9 : 1, .per_weight = 13, .per_output = is_conv ? 10.0 : 80.0};
   const double product = byte_product_rate();
   if (is_conv) return {.per_product = product, .per_weight = 6, .per_output = 38, .per_conversion = 100};
-  if (settings.has_calibrated_inputs()) return {.per_product = product, .per_weight = 3.5, .per_input = 25, .per_output = 100};
+  if (settings.has_calibrated_inputs())
+    return {.per_product = product, .per_weight = 3.5, .per_input = 25, .per_output = 100};
   return {.per_product = product, .per_weight = 3.5, .per_input = 105, .per_output = 210, .per_layer = 2e6};
 }
 
@@ -70,7 +73,8 @@ class OnnxRuntimeTarget final : public DeviceTarget {
     keep_plans_with_candidates(menu);
     if (!is_by_size() && byte_product_rate() > 1) {
       menu.warnings.emplace_back(
-          "with AVX-512 but no VNNI, as here, ONNX Runtime's exact int8 is faster than float only for layers with "
+          "with AVX-512 but no VNNI, as here, ONNX Runtime's exact int8 is faster than float only for layers "
+          "with "
           "few rows; minimize size instead, or search on a CPU like the one that will run the model");
     }
     return menu;
@@ -79,8 +83,10 @@ class OnnxRuntimeTarget final : public DeviceTarget {
  private:
   std::string latency_unit() const override { return "percent"; }
   std::string latency_basis() const override {
-    return text("Costs are estimated times in ONNX Runtime on a CPU with {}, in percent of the float model's. They "
-                "come from a formula fitted to its kernels; it was not run.", isa_name(active_isa()));
+    return text(
+        "Costs are estimated times in ONNX Runtime on a CPU with {}, in percent of the float model's. They "
+        "come from a formula fitted to its kernels; it was not run.",
+        isa_name(active_isa()));
   }
   Costs price_latency(const Model& model, const Menu& menu, const Workload& workload) const override {
     return in_percent(price_by_rates(model, menu, workload, onnxruntime_rates));

@@ -21,7 +21,8 @@ LayerSensitivity layer_sensitivity(const SearchJob& job, const Sensitivity& sens
   LayerSensitivity layer{place.name, place.candidates.back().annotation.pattern};
   for (std::size_t i = 0; i < sensitivity.variants()[site].size(); ++i) {
     const Variant& variant = sensitivity.variants()[site][i];
-    const double for_algorithms = variant.surcharge - sensitivity.variants()[site][variant.candidate].surcharge;
+    const double for_algorithms =
+        variant.surcharge - sensitivity.variants()[site][variant.candidate].surcharge;
     layer.formats.push_back({sensitivity.label(site, variant),
                              job.costs.own[site][variant.candidate] + for_algorithms,
                              decibels(variant.effect.local), decibels(variant.effect.at_outputs),

@@ -42,7 +42,8 @@ void SelectionSamples::prepare(Index count, const Rounds& rounds) {
     TensorMap outputs;
     with_context(sample.origin, [&] { engine.run(sample.arrays, outputs); });
     if (suspicion && std::ranges::any_of(outputs, is_not_finite)) throw Error(*suspicion);
-    std::erase_if(outputs, [&](const auto& named) { return kept_ && std::ranges::count(*kept_, named.first) == 0; });
+    std::erase_if(outputs,
+                  [&](const auto& named) { return kept_ && std::ranges::count(*kept_, named.first) == 0; });
     return outputs;
   };
   Ranks& ranks = rounds.trials().ranks();

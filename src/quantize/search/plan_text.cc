@@ -56,7 +56,7 @@ std::vector<std::string> abbreviated(const std::vector<std::string>& globs, cons
 std::string name_key(std::vector<std::string> globs) {
   for (std::string& glob : globs) glob = toml_string(glob);
   if (globs.size() == 1) return text("name = {}\n", globs[0]);
-  const std::string line = text("name = [{}]\n", join(globs));
+  std::string line = text("name = [{}]\n", join(globs));
   if (line.size() <= kPlanColumns) return line;
   std::vector<std::string> lines = {" "};
   for (const std::string& glob : globs) {

@@ -83,7 +83,7 @@ std::optional<Contender> Selection::run() {
     return *cheapest_meeting();
   }
   // If only the margin is lacking, the verdict may decide.
-  const Contender last_hope = gentlest();
+  Contender last_hope = gentlest();
   for (std::size_t k = 0; k < job_.criteria.size(); ++k) {
     if (!job_.criteria[k].verdict(last_hope.run.evidence[k]).met) return std::nullopt;
   }

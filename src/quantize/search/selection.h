@@ -53,7 +53,7 @@ class Selection {
   void finish_fixed_plans();
   void time_finalists();
 
-  double allowance(std::size_t criterion) const;
+  double allowance(std::size_t k) const;  // of one criterion
   Contender contender_for(const Knapsack& knapsack, Picks picks) const;
   const Contender* find_tried(const Picks& picks) const;
   const Contender* cheapest_meeting(bool among_searched = false) const;

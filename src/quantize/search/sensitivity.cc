@@ -60,7 +60,8 @@ struct Sensitivity::Question {
 Sensitivity::Sensitivity(const SearchJob& job) : job_(job), prober_(job) {
   for (const Site& site : job.menu.sites) {
     std::vector<Variant>& variants = variants_.emplace_back();
-    for (std::size_t candidate = 0; candidate < site.candidates.size(); ++candidate) variants.push_back({candidate});
+    for (std::size_t candidate = 0; candidate < site.candidates.size(); ++candidate)
+      variants.push_back({candidate});
   }
   if (job.target.objective() == Objective::latency) charge_for_tables();
   choose_sample_counts();
@@ -70,11 +71,12 @@ Sensitivity::Sensitivity(const SearchJob& job) : job_(job), prober_(job) {
 // float model's bytes count as this share of its time.
 void Sensitivity::charge_for_tables() {
   constexpr double kWorthOfSize = 0.01;
-  const double per_byte = kWorthOfSize * job_.costs.total(Choice(variants_.size())) /
-                          static_cast<double>(job_.source.file_bytes);
+  const double per_byte =
+      kWorthOfSize * job_.costs.total(Choice(variants_.size())) / static_cast<double>(job_.source.file_bytes);
   for (std::size_t site = 0; site < variants_.size(); ++site) {
     if (job_.menu.sites[site].layer().kernel != Layer::Kernel::lookup) continue;
-    for (Variant& variant : variants_[site]) variant.surcharge = per_byte * stored_bytes(annotation(site, variant));
+    for (Variant& variant : variants_[site])
+      variant.surcharge = per_byte * stored_bytes(annotation(site, variant));
   }
 }
 
@@ -223,8 +225,8 @@ std::vector<AlgorithmTrial> Sensitivity::untried_algorithms(std::size_t site, co
   return trials;
 }
 
-// The cheapest sets come first. Costly ones wait for a later question, so that they do not crowd out the cheap
-// ones on other layers.
+// The cheapest sets come first. Costly ones wait for a later question, so that they do not crowd out the
+// cheap ones on other layers.
 Sensitivity::Question Sensitivity::tuning_question(std::size_t site, std::size_t candidate) const {
   // Beyond this, more calibration samples buy the user a longer search rather than a narrower one.
   constexpr Index kCountedBatches = 32;
@@ -330,7 +332,8 @@ void Sensitivity::take_answer(const Question& question, std::string_view answer)
   plain.sets_tried += question.sets.size();
   if (reader.is_done()) return;
   const AlgorithmTrial& trial = question.sets.at(reader.get<std::size_t>());
-  Variant tuned{plain.candidate, trial.algorithms, plain.surcharge + surcharge(question.site, plain.candidate, trial), get_effect(reader), true};
+  Variant tuned{plain.candidate, trial.algorithms,
+                plain.surcharge + surcharge(question.site, plain.candidate, trial), get_effect(reader), true};
   if (is_clearly_better(tuned.effect, plain.effect)) variants.push_back(std::move(tuned));
 }
 

@@ -16,7 +16,7 @@ struct Variant {
   Algorithms algorithms;
   double surcharge = 0;  ///< what its algorithms, or a table's size, add to its cost
   Effect effect;
-  bool is_measured = false;  ///< if not, `effect` is scaled from another variant's
+  bool is_measured = false;    ///< if not, `effect` is scaled from another variant's
   std::size_t sets_tried = 0;  ///< of algorithms, on a variant that has none
 };
 
