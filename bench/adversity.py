@@ -23,9 +23,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import onnx
+from report import cpu_name, print_table
 
 import bitwright
-from report import cpu_name, print_table
 
 TINY = np.float32(1e-40)
 # The presets take only layers that have a role in a transformer.

@@ -21,10 +21,10 @@ import hub_models
 import models
 import numpy as np
 import samples
+from report import cpu_name, note, print_table
 from samples import Array, Feed
 
 import bitwright
-from report import cpu_name, note, print_table
 
 WINDOW = 1024  # tokens, all that GPT-2 can see
 CALIBRATION_PHOTOS = 64  # set aside, however many of them are used

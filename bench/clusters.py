@@ -18,7 +18,6 @@ import models
 import numpy as np
 import samples
 from memory import EXECUTABLE
-
 from report import cpu_name, print_table
 
 TWO_RANKS = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"]

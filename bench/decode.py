@@ -27,11 +27,11 @@ from pathlib import Path
 import decoders
 import models
 import numpy as np
+from report import cpu_name, note
 from results import Comparison, Results, Side
 from samples import Array
 
 import bitwright
-from report import cpu_name, note
 
 WINDOW = 512  # tokens; llama-perplexity scores the second half of each
 LLAMA_SETTINGS = ["-fa 0", "-fa 1"]

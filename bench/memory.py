@@ -26,11 +26,11 @@ import models
 import numpy as np
 import onnx
 import peer
+import report
 import wan
 from onnx import helper
 
 import bitwright as bw
-import report
 
 MIB = 1 << 20
 EXECUTABLE = Path(bw.__file__).parents[2] / "bitwright"

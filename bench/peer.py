@@ -70,7 +70,8 @@ def trace_products(model: Path, feed: Feed) -> Iterator[tuple[str, list[Shape], 
     for node in (event.get("args", {}) for event in events):
         if node.get("op_name") in ("MatMul", "Gemm", "Conv") and "output_type_shape" in node:
             inputs = [shape for typed in node["input_type_shape"] for shape in typed.values()]
-            yield node["op_name"], inputs, *node["output_type_shape"][0].values()
+            (output,) = node["output_type_shape"][0].values()
+            yield node["op_name"], inputs, output
 
 
 def _write_int4(model: Path, output: Path) -> None:

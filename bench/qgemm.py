@@ -16,9 +16,9 @@ from collections.abc import Callable
 import numpy as np
 import numpy.typing as npt
 from product import product_model
+from report import cpu_name, print_table
 
 import bitwright
-from report import cpu_name, print_table
 
 Matrix = npt.NDArray[np.float32]
 

@@ -25,10 +25,10 @@ import numpy as np
 import onnx
 import samples
 from onnx import helper, numpy_helper
+from report import cpu_name, note, print_table
 from samples import Array, Feed
 
 import bitwright as bw
-from report import cpu_name, note, print_table
 
 CANDIDATES = {
     "f32": "",

@@ -18,7 +18,6 @@ import numpy as np
 import onnx
 from memory import EXECUTABLE, MIB, mebibytes, run_measured
 from onnx import helper
-
 from report import cpu_name, print_table
 
 WIDTH, HIDDEN = 4096, 11008

@@ -21,7 +21,6 @@ from typing import Any
 
 import models
 import numpy as np
-
 from report import cpu_name, print_table
 
 BUILD = Path(__file__).resolve().parents[1] / "build"

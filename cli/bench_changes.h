@@ -7,7 +7,8 @@
 namespace bitwright::cli {
 
 /// Throws if the times could not be compared, and returns a warning for each lesser difference.
-std::vector<std::string> compare_conditions(const BenchRecord::Conditions& saved, const BenchRecord::Conditions& now, const std::string& path);
+std::vector<std::string> compare_conditions(const BenchRecord::Conditions& saved,
+                                            const BenchRecord::Conditions& now, const std::string& path);
 
 struct TimeChange {
   std::string name;

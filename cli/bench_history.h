@@ -7,8 +7,8 @@ namespace bitwright::cli {
 
 class BenchHistory {
  public:
-  /// Refuses a bad file, or a baseline that cannot be compared, before anything is timed. All three must outlive
-  /// this.
+  /// Refuses a bad file, or a baseline that cannot be compared, before anything is timed. All three must
+  /// outlive this.
   BenchHistory(const Arguments& arguments, const Session& session, const TensorMap& inputs);
 
   /// Times the rounds, compares and saves. `seconds` is about what one run takes.

@@ -8,9 +8,9 @@ namespace bitwright::cli {
 struct BenchRecord {
   /// The times of two benchmarks mean the same only if these agree.
   struct Conditions {
-    std::string model;   ///< a digest of its files
-    std::string plan;    ///< the same of a plan that was applied on loading, after its name
-    std::string inputs;  ///< their names, types and shapes
+    std::string model;         ///< a digest of its files
+    std::string plan;          ///< the same of a plan that was applied on loading, after its name
+    std::string inputs;        ///< their names, types and shapes
     std::string input_values;  ///< a digest
     std::string cpu;
     std::string instruction_set;
@@ -33,10 +33,12 @@ struct BenchRecord {
   std::vector<double> peak_gops;
 };
 
-BenchRecord::Conditions bench_conditions(const Arguments& arguments, const Session& session, const TensorMap& inputs);
+BenchRecord::Conditions bench_conditions(const Arguments& arguments, const Session& session,
+                                         const TensorMap& inputs);
 
 /// Times the model and its steps in rounds. `seconds` is about what one run takes.
-BenchRecord record_benchmark(BenchRecord::Conditions conditions, const Session& session, const TensorMap& inputs, double seconds);
+BenchRecord record_benchmark(BenchRecord::Conditions conditions, const Session& session,
+                             const TensorMap& inputs, double seconds);
 
 /// Throws if `path` could not be written, or holds something other than a saved benchmark.
 void check_record_path(const std::string& path);

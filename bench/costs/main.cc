@@ -61,7 +61,9 @@ void print_prices(const Target& target, const Model& model, std::span<const std:
   const Data data = arguments[0].empty() ? Data::made_up() : Data::from_path(arguments[0]);
   const Batch batch = data.first(model.graph.inputs, Stacks::split);
   ThreadPool pool(std::stoi(arguments[1]));
-  const Workload workload{batch.arrays, pool};
+  Ranks alone;
+  Trials trials(alone);
+  const Workload workload{batch.arrays, pool, {}, trials};
   const auto start = std::chrono::steady_clock::now();
   const Menu menu = target.menu(model.graph);
   const Costs costs = target.price(model, menu, workload);

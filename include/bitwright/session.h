@@ -28,7 +28,8 @@ struct StepTime {
   std::string op;
   Shape shape;  ///< of its first output
   double seconds = 0;
-  /// Of its matrix products, by their operands: "f32", "bf16", "int16" or "int8". A multiply-add counts as two.
+  /// Of its matrix products, by their operands: "f32", "bf16", "int16" or "int8". A multiply-add counts as
+  /// two.
   std::map<std::string, double> operations;
   std::uint64_t weight_bytes = 0;
   std::uint64_t activation_bytes = 0;  ///< its inputs and outputs, once each

@@ -16,11 +16,13 @@ constexpr double kSecondsForPeaks = 0.06;
 class ReadRates {
  public:
   ReadRates(std::size_t most_bytes, ThreadPool& pool)
-      : most_(std::clamp(most_bytes, kLeastBytes, bytes_beyond_caches(pool.threads()))), memory_(most_, pool) {}
+      : most_(std::clamp(most_bytes, kLeastBytes, bytes_beyond_caches(pool.threads()))),
+        memory_(most_, pool) {}
 
   // A size is rounded down to a power of two, which errs towards the faster cache, as a limit should.
   double of(std::uint64_t bytes) {
-    const std::size_t size = bytes >= most_ ? most_ : std::bit_floor(std::max<std::size_t>(bytes, kLeastBytes));
+    const std::size_t size =
+        bytes >= most_ ? most_ : std::bit_floor(std::max<std::size_t>(bytes, kLeastBytes));
     const auto [rate, is_new] = rates_.try_emplace(size);
     if (is_new) rate->second = memory_.measure_rate(size);
     return rate->second;
@@ -36,12 +38,15 @@ class ReadRates {
 
 }  // namespace
 
-// A weight is read once in each run, so all the others pass through the caches before it is read again. A step's
-// activations were just written, or are about to be read.
+// A weight is read once in each run, so all the others pass through the caches before it is read again. A
+// step's activations were just written, or are about to be read.
 Limits measure_limits(const std::vector<StepTime>& steps, int threads) {
   ThreadPool pool(threads);
   const ComputePeaks peaks = measure_compute_peaks(pool, kSecondsForPeaks);
-  Limits limits{{{"f32", peaks.f32}, {"bf16", std::max(peaks.bf16, peaks.f32)}, {"int16", peaks.int16}, {"int8", peaks.int8}}};
+  Limits limits{{{"f32", peaks.f32},
+                 {"bf16", std::max(peaks.bf16, peaks.f32)},
+                 {"int16", peaks.int16},
+                 {"int8", peaks.int8}}};
   std::uint64_t weights = 0;
   std::uint64_t most_activations = 0;
   for (const StepTime& step : steps) {
@@ -54,7 +59,8 @@ Limits measure_limits(const std::vector<StepTime>& steps, int threads) {
     StepLimit& limit = limits.steps.emplace_back();
     for (const auto& [operands, count] : step.operations) {
       const auto peak = limits.peaks.find(operands);
-      if (peak == limits.peaks.end()) fail(R"(step "{}" has operations on "{}", for which there is no peak)", step.name, operands);
+      if (peak == limits.peaks.end())
+        fail(R"(step "{}" has operations on "{}", for which there is no peak)", step.name, operands);
       limit.compute_seconds += count / peak->second;
     }
     limit.memory_seconds = static_cast<double>(step.weight_bytes) / limits.weight_bandwidth +

@@ -23,7 +23,8 @@ std::shared_ptr<std::byte> allocate_on_heap(std::size_t bytes) {
 }
 
 std::shared_ptr<std::byte> allocate_block(std::size_t bytes) {
-  std::shared_ptr<std::byte> memory = bytes >= kHugePage ? allocate_huge_block(bytes) : allocate_on_heap(bytes);
+  std::shared_ptr<std::byte> memory =
+      bytes >= kHugePage ? allocate_huge_block(bytes) : allocate_on_heap(bytes);
   if (!memory) fail("out of memory: cannot allocate {} bytes", bytes);
   return memory;
 }

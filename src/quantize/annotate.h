@@ -27,7 +27,9 @@ struct Annotation {
     return activations.is_scaled() && activations.per == Grouping::tensor;
   }
   bool has_calibrated_outputs() const { return outputs.is_scaled() && outputs.per == Grouping::tensor; }
-  bool needs_data() const { return has_calibrated_inputs() || has_calibrated_outputs() || algorithms.needs_data(); }
+  bool needs_data() const {
+    return has_calibrated_inputs() || has_calibrated_outputs() || algorithms.needs_data();
+  }
   bool is_float() const;
 
   void keep_float(const std::string& why);

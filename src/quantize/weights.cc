@@ -75,7 +75,8 @@ Constant lazy_codes(const Constant& rows, const Format& format, const std::vecto
   if (!rows.has_rows() || !WeightSurvey::has_whole_rows(rows, std::ssize(scalings)))
     return {type, [=] { return encode(format, rows.load(), scalings); }};
   return Constant::by_rows(type, [=, each = std::ssize(scalings) / type.shape[0]](Index first, Index count) {
-    return encode(format, rows.load_rows(first, count), std::span(scalings).subspan(first * each, count * each));
+    return encode(format, rows.load_rows(first, count),
+                  std::span(scalings).subspan(first * each, count * each));
   });
 }
 

@@ -23,7 +23,8 @@ void describe_work(const Program::Step& step, const Prepared& prepared, std::spa
   }
   record.weight_bytes = static_cast<std::uint64_t>(prepared.work.weight_bytes);
   std::size_t written = 0;
-  for (const TensorType& output : prepared.outputs) written += byte_size(output.dtype, element_count(output.shape));
+  for (const TensorType& output : prepared.outputs)
+    written += byte_size(output.dtype, element_count(output.shape));
   record.activation_bytes = written;
   std::set<const Tensor*> counted = {nullptr};  // an attention reads Q, K and V from one merged tensor
   for (std::size_t i = 0; i < inputs.size(); ++i) {

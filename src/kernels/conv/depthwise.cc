@@ -234,8 +234,9 @@ struct Tiling {
       }
     }
     for (std::size_t i = 0; i < offsets.size(); ++i) {
-      tiling.joined.push_back(static_cast<std::uint8_t>(
-          i + 2 < offsets.size() && offsets[i + 1] == offsets[i] + lanes && offsets[i + 2] == offsets[i] + 2 * lanes));
+      tiling.joined.push_back(static_cast<std::uint8_t>(i + 2 < offsets.size() &&
+                                                        offsets[i + 1] == offsets[i] + lanes &&
+                                                        offsets[i + 2] == offsets[i] + 2 * lanes));
     }
     return tiling;
   }

@@ -62,8 +62,8 @@ void round_to_grids(const float* values, const Grid* grids, Spacing spacing, flo
       return lanes;
     };
     const Floats scaled = load(values + i, count) * field(&Grid::multiplier);
-    store(snap(scaled, field(&Grid::lowest), field(&Grid::highest), spacing) * field(&Grid::step), rounded + i,
-          count);
+    store(snap(scaled, field(&Grid::lowest), field(&Grid::highest), spacing) * field(&Grid::step),
+          rounded + i, count);
   });
 }
 
@@ -79,8 +79,9 @@ float rounding_error(const float* values, const float* importance, const Grid& g
 }
 
 void add_multiple(float factor, const float* x, float* y, Index n) {
-  for_each_vector(
-      n, [=](Index i, Index count) { store(load(y + i, count) + load(x + i, count) * factor, y + i, count); });
+  for_each_vector(n, [=](Index i, Index count) {
+    store(load(y + i, count) + load(x + i, count) * factor, y + i, count);
+  });
 }
 
 void add_squared_differences(const float* a, const float* b, float* y, Index n) {

@@ -30,7 +30,8 @@ void nearest_elements(const float* values, const Grid& grid, Spacing spacing, fl
 void round_to_grids(const float* values, const Grid* grids, Spacing spacing, float* rounded, Index n);
 
 /// The sum of importance * (value - its nearest on the grid)^2.
-float rounding_error(const float* values, const float* importance, const Grid& grid, Spacing spacing, Index n);
+float rounding_error(const float* values, const float* importance, const Grid& grid, Spacing spacing,
+                     Index n);
 
 /// y += factor * x
 void add_multiple(float factor, const float* x, float* y, Index n);

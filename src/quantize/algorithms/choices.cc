@@ -13,8 +13,8 @@ constexpr double kWorkToSmooth = 4e6;        // for each term of a sum
 AlgorithmTrial trial_of(const Annotation& annotation) {
   const Algorithms& algorithms = annotation.algorithms;
   const auto weights = static_cast<double>(annotation.layer.weight_count());
-  const auto depth =
-      static_cast<double>(annotation.layer.weights.empty() ? 0 : annotation.layer.weights[0].layout.row_length());
+  const auto depth = static_cast<double>(
+      annotation.layer.weights.empty() ? 0 : annotation.layer.weights[0].layout.row_length());
   AlgorithmTrial trial{algorithms};
   trial.fixed_work = weights * kWorkToEncode;
   if (algorithms.clip || algorithms.weighted_scales) trial.fixed_work += weights * kWorkToSearchScales;
@@ -41,7 +41,8 @@ void use_algorithms(Annotation& annotation, const Algorithms& algorithms) {
 
   Algorithms& own = annotation.algorithms = algorithms;
   // Where nothing is known of the inputs, all errors weigh the same.
-  own.clip = ((algorithms.clip || (algorithms.weighted_scales && !is_product)) && weights.is_scaled()) || clips_ranges;
+  own.clip = ((algorithms.clip || (algorithms.weighted_scales && !is_product)) && weights.is_scaled()) ||
+             clips_ranges;
   own.clips_activations = algorithms.clip && algorithms.clips_activations;
   if (!own.clip) own.clips_activations = true;
   own.weighted_scales &= is_product && weights.is_scaled();
@@ -56,7 +57,8 @@ void use_algorithms(Annotation& annotation, const Algorithms& algorithms) {
 
 std::vector<AlgorithmTrial> algorithms_to_try(const Annotation& annotation) {
   const bool has_few_bits = annotation.weights.element.bits < 8;
-  const bool rounds_inputs_coarsely = annotation.activations.is_scaled() && annotation.activations.element.bits <= 8;
+  const bool rounds_inputs_coarsely =
+      annotation.activations.is_scaled() && annotation.activations.element.bits <= 8;
   if (annotation.weights.element.bits > 8 && !rounds_inputs_coarsely) return {};
   std::vector<std::vector<std::string>> sets = {{"bias_correction"}};
   if (has_few_bits || annotation.has_calibrated_inputs()) sets.push_back({"clip", "bias_correction"});
@@ -65,18 +67,22 @@ std::vector<AlgorithmTrial> algorithms_to_try(const Annotation& annotation) {
     sets.push_back({"weighted_scales", "gptq", "bias_correction"});
   }
   if (rounds_inputs_coarsely) sets.push_back({"smoothquant", "bias_correction"});
-  if (rounds_inputs_coarsely && has_few_bits) sets.push_back({"smoothquant", "weighted_scales", "gptq", "bias_correction"});
+  if (rounds_inputs_coarsely && has_few_bits)
+    sets.push_back({"smoothquant", "weighted_scales", "gptq", "bias_correction"});
   if (!has_few_bits) sets.push_back({"gptq", "bias_correction"});
 
   std::vector<AlgorithmTrial> trials;
   for (const std::vector<std::string>& names : sets) {
     Annotation tried = annotation;
     use_algorithms(tried, Algorithms::named(names));
-    if (!tried.algorithms.is_empty() && std::ranges::count(trials, tried.algorithms, &AlgorithmTrial::algorithms) == 0)
+    if (!tried.algorithms.is_empty() &&
+        std::ranges::count(trials, tried.algorithms, &AlgorithmTrial::algorithms) == 0)
       trials.push_back(trial_of(tried));
   }
   constexpr double kUsualRows = 4096;
-  std::ranges::stable_sort(trials, {}, [](const AlgorithmTrial& trial) { return trial.fixed_work + kUsualRows * trial.work_per_row; });
+  std::ranges::stable_sort(trials, {}, [](const AlgorithmTrial& trial) {
+    return trial.fixed_work + kUsualRows * trial.work_per_row;
+  });
   return trials;
 }
 

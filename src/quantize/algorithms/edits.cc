@@ -45,7 +45,8 @@ void multiply_inputs(Editor& editor, Layer& layer, const std::vector<float>& fac
     view = {groups, layout.channels / groups, per_group, layout.inner / per_group};
     shape = {groups, 1, per_group, 1};
   }
-  replace_weight(editor, weight, "_smoothed", multiplied(weight.constant, view, Tensor::from(shape, factors)));
+  replace_weight(editor, weight, "_smoothed",
+                 multiplied(weight.constant, view, Tensor::from(shape, factors)));
 }
 
 void multiply_outputs(Editor& editor, Layer& layer, const std::vector<float>& factors) {
@@ -54,16 +55,20 @@ void multiply_outputs(Editor& editor, Layer& layer, const std::vector<float>& fa
   const Tensor column = Tensor::from({layout.channels, 1}, factors);
   replace_weight(editor, weight, "_smoothed",
                  multiplied(weight.constant, {layout.outer, layout.channels, layout.inner}, column));
-  if (layer.bias) replace_weight(editor, *layer.bias, "_smoothed", multiplied(layer.bias->constant, column.shape(), column));
+  if (layer.bias)
+    replace_weight(editor, *layer.bias, "_smoothed",
+                   multiplied(layer.bias->constant, column.shape(), column));
 }
 
 // Whether outputs of very different sizes would be rounded as finely as they are now.
 bool has_independent_outputs(const Annotation& annotation) {
   const Format& weights = annotation.weights;
-  const bool shares_scales = weights.is_tiled || has_blocks_along_outputs(weights) ||
-                             (weights.is_scaled() && !weights.has_blocks() && weights.per == Grouping::tensor);
+  const bool shares_scales =
+      weights.is_tiled || has_blocks_along_outputs(weights) ||
+      (weights.is_scaled() && !weights.has_blocks() && weights.per == Grouping::tensor);
   const bool has_scaled_bias = annotation.bias && annotation.bias->is_scaled();
-  return !shares_scales && !has_scaled_bias && annotation.outputs.is_f32() && !is_cadence(annotation.arithmetic);
+  return !shares_scales && !has_scaled_bias && annotation.outputs.is_f32() &&
+         !is_cadence(annotation.arithmetic);
 }
 
 bool reads_shape_alone(const Node* node) { return node->is("Shape") || node->is("Size"); }
@@ -125,7 +130,8 @@ class Smoother {
     Fold fold;
     if (find_fold(editor, first, std::ssize(factors), value, std::ssize(readers), fold))
       return apply_fold(editor, first, inverses_of(factors), fold);
-    const std::string multipliers = editor.add_constant(value + "_smoothing", input_multipliers(first, factors));
+    const std::string multipliers =
+        editor.add_constant(value + "_smoothing", input_multipliers(first, factors));
     const std::string product = editor.add(value + "_smoothed", "Mul", {value, multipliers});
     for (TunedLayer* const reader : readers) {
       Edge& input = reader->annotation->layer.inputs[0];
@@ -161,7 +167,8 @@ class Smoother {
 
   // Those whose positive factors reach the node's result. A linear layer's channels are the last axis, which
   // broadcasting keeps, and so does a Reshape between two values that both end in those channels.
-  static std::vector<std::size_t> inputs_to_follow(const Editor& editor, const Node& node, const Layer& layer) {
+  static std::vector<std::size_t> inputs_to_follow(const Editor& editor, const Node& node,
+                                                   const Layer& layer) {
     if (node.is("Relu") || node.is("LeakyRelu")) return {0};
     if (layer.kernel == Layer::Kernel::conv) {
       const bool pools = node.is("MaxPool") || node.is("AveragePool") || node.is("GlobalAveragePool");
@@ -188,7 +195,8 @@ class Smoother {
     return true;
   }
 
-  static bool end_at_constants(const Editor& editor, const Node& node, const Layer& layer, Index channels, Fold& fold) {
+  static bool end_at_constants(const Editor& editor, const Node& node, const Layer& layer, Index channels,
+                               Fold& fold) {
     const auto has_shape = [&](std::size_t input, const Shape& shape) {
       const Constant* const constant = editor.constant(node.inputs[input]);
       if (constant == nullptr || constant->dtype() != DType::f32) return false;
@@ -197,14 +205,17 @@ class Smoother {
              std::equal(shape.rbegin(), shape.rend(), own.rbegin());
     };
     for (const std::size_t input : {0, 1}) {
-      if (!node.is("Mul") || !has_shape(input, along_channels(layer, std::vector<float>(channels)).shape())) continue;
+      if (!node.is("Mul") || !has_shape(input, along_channels(layer, std::vector<float>(channels)).shape()))
+        continue;
       fold.constants.emplace_back(&node, input);
       return true;
     }
     const bool is_norm = layer.kernel == Layer::Kernel::conv
-                             ? node.is("BatchNormalization") || node.is("InstanceNormalization") || node.is("GroupNormalization")
+                             ? node.is("BatchNormalization") || node.is("InstanceNormalization") ||
+                                   node.is("GroupNormalization")
                              : node.is("LayerNormalization") || node.is("RMSNormalization");
-    if (!is_norm || !has_shape(1, {channels}) || (node.has_input(2) && !has_shape(2, {channels}))) return false;
+    if (!is_norm || !has_shape(1, {channels}) || (node.has_input(2) && !has_shape(2, {channels})))
+      return false;
     fold.constants.emplace_back(&node, 1);
     if (node.has_input(2)) fold.constants.emplace_back(&node, 2);
     return true;
@@ -212,7 +223,8 @@ class Smoother {
 
   void apply_fold(Editor& editor, const Layer& reader, const std::vector<float>& inverses, const Fold& fold) {
     for (const auto& [node, input] : fold.constants) {
-      const Tensor factors = node->is("Mul") ? along_channels(reader, inverses) : Tensor::from({std::ssize(inverses)}, inverses);
+      const Tensor factors =
+          node->is("Mul") ? along_channels(reader, inverses) : Tensor::from({std::ssize(inverses)}, inverses);
       const std::string& name = node->inputs[input];
       const Tensor product = compute("Mul", {editor.constant(name)->load(), factors});
       editor.set_input(*node, input, editor.add_constant(name + "_smoothed", product));
@@ -267,7 +279,8 @@ Edge add_bias_node(Editor& editor, Layer& layer, const std::string& bias) {
 }  // namespace
 
 void apply_smoothing(Graph& graph, Annotations& annotations, std::span<TunedLayer> layers) {
-  if (std::ranges::all_of(layers, [](const TunedLayer& layer) { return layer.input_factors.empty(); })) return;
+  if (std::ranges::all_of(layers, [](const TunedLayer& layer) { return layer.input_factors.empty(); }))
+    return;
   Smoother smoother(layers);
   edit_graphs(graph, [&](Editor& editor) { smoother.edit(editor); });
   const auto rename = [&](std::string& value) {

@@ -12,9 +12,9 @@ struct TunedLayer {
   std::vector<float> output_factors = {};  ///< by output, or none
 };
 
-/// Divides the input of each layer that has `input_factors` by them, and multiplies its weights. Where that is
-/// exact, whatever computes the input does the division, which may give a layer `output_factors`. Otherwise
-/// it is a Mul. Every value that changes gets a new name. `layers` are all those of `annotations`.
+/// Divides the input of each layer that has `input_factors` by them, and multiplies its weights. Where that
+/// is exact, whatever computes the input does the division, which may give a layer `output_factors`.
+/// Otherwise it is a Mul. Every value that changes gets a new name. `layers` are all those of `annotations`.
 void apply_smoothing(Graph& graph, Annotations& annotations, std::span<TunedLayer> layers);
 
 /// What the layer's input is multiplied by, to divide its channels by `factors`.

@@ -107,7 +107,8 @@ bool ErrorFeedback::factor(FunctionRef<float(Index, Index)> hessian, std::span<c
   const double typical = typical_of(energies);
   std::vector<float> units;
   for (const Index input : reversed)
-    units.push_back(static_cast<float>(1 / std::sqrt(energies[input] + damping * (energies[input] + typical))));
+    units.push_back(
+        static_cast<float>(1 / std::sqrt(energies[input] + damping * (energies[input] + typical))));
   const Rows matrix = Rows::of(feedback_);
   pool.run(size, [&, unit = units.data(), input = reversed.data()](Index row, int) {
     float* const values = matrix[row];
@@ -123,7 +124,8 @@ bool ErrorFeedback::factor(FunctionRef<float(Index, Index)> hessian, std::span<c
   // L[r][c] / L[c][c], without the scaling, goes to the mirror image of its place, in the upper triangle.
   pool.run(size, [&, unit = units.data()](Index column, int) {
     const float pivot = unit[column] / matrix[column][column];
-    for (Index row = column + 1; row < size; ++row) matrix[column][row] = matrix[row][column] * pivot / unit[row];
+    for (Index row = column + 1; row < size; ++row)
+      matrix[column][row] = matrix[row][column] * pivot / unit[row];
   });
   std::ranges::reverse(feedback_.values<float>());
   return true;

@@ -160,16 +160,19 @@ void Grids::choose_band(Index band, const Tensor& matrix, const Tensor* importan
   for (Index row = band * group_rows_; row < std::min((band + 1) * group_rows_, encoded_.rows); ++row) {
     rows.push_back({&matrix.values<float>()[row * columns], nullptr});
     if (importance != nullptr)
-      rows.back().importance = &importance->values<float>()[row * importance->shape()[0] / encoded_.rows * columns];
+      rows.back().importance =
+          &importance->values<float>()[row * importance->shape()[0] / encoded_.rows * columns];
   }
   const bool has_own_outer = format.has_blocks() && format.per == Grouping::row;
   Group group(format, spacing_,
-              has_own_outer ? store_outer_scale(encoded_, band, vector_kernels().range(rows[0].values, columns), {})
-                            : whole);
+              has_own_outer
+                  ? store_outer_scale(encoded_, band, vector_kernels().range(rows[0].values, columns), {})
+                  : whole);
   for (Index across = 0; across < groups_across_; ++across) {
     const Index length = std::min(group_columns_, columns - across * group_columns_);
     store(band, across, group.choose(rows, length));
-    for (Group::Run& run : rows) run = {run.values + length, importance != nullptr ? run.importance + length : nullptr};
+    for (Group::Run& run : rows)
+      run = {run.values + length, importance != nullptr ? run.importance + length : nullptr};
   }
 }
 
@@ -198,8 +201,10 @@ GroupScale Grids::coding_of(Index row, Index column) const {
   const Format& format = encoded_.format;
   const Index place = row / group_rows_ * groups_across_ + column / group_columns_;
   GroupScale coding{.zero_point = middle_code(format.element)};
-  if (format.scale_rule == ScaleRule::affine) coding.zero_point = encoded_.zero_points.values<std::int32_t>()[place];
-  if (format.scale_type == ScaleType::shared_exponent) coding.byte = encoded_.block_scales.values<std::uint8_t>()[place];
+  if (format.scale_rule == ScaleRule::affine)
+    coding.zero_point = encoded_.zero_points.values<std::int32_t>()[place];
+  if (format.scale_type == ScaleType::shared_exponent)
+    coding.byte = encoded_.block_scales.values<std::uint8_t>()[place];
   return coding;
 }
 

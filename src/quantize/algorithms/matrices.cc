@@ -32,9 +32,10 @@ void take_off_columns(Rows matrix, Index size, Index begin, Index middle, Index 
   for (Index first = middle; first < end; first += kStrip) {
     const Index count = std::min(kStrip, end - first);
     Tensor negated = zeros({count, depth});
-    for (Index i = 0; i < count; ++i) add_multiple(-1, matrix[first + i] + begin, Rows::of(negated)[i], depth);
-    multiplier.add_product(matrix.from(first, begin), Rows::of(negated).by_columns(), matrix.from(first, first),
-                           {size - first, count, depth});
+    for (Index i = 0; i < count; ++i)
+      add_multiple(-1, matrix[first + i] + begin, Rows::of(negated)[i], depth);
+    multiplier.add_product(matrix.from(first, begin), Rows::of(negated).by_columns(),
+                           matrix.from(first, first), {size - first, count, depth});
   }
 }
 
@@ -67,8 +68,8 @@ Tensor transpose_of(const Tensor& matrix) {
   const Index rows = matrix.shape()[0];
   const Index columns = matrix.shape()[1];
   Tensor result(DType::f32, {columns, rows});
-  vector_kernels().transpose(matrix.values<float>().data(), columns, result.values<float>().data(), rows, rows,
-                             columns);
+  vector_kernels().transpose(matrix.values<float>().data(), columns, result.values<float>().data(), rows,
+                             rows, columns);
   return result;
 }
 

@@ -70,7 +70,7 @@ class Knapsack::Table {
     std::vector<std::size_t> sites;
     for (const auto& [each, stake] : stakes) sites.push_back(each);
     std::ranges::stable_sort(sites, std::greater(), [&](std::size_t each) { return stakes.at(each); });
-    sites.resize(std::min<std::size_t>(sites.size(), 2));
+    if (sites.size() > 2) sites.erase(sites.begin() + 2, sites.end());
     return sites;
   }
 

@@ -28,7 +28,8 @@ Bytes message_of(std::span<const Constant> constants) {
 std::vector<Constant> read_message(std::string_view message, Spill& spill) {
   ByteReader reader(message);
   std::vector<Constant> constants;
-  for (auto left = reader.get<std::size_t>(); left > 0; --left) constants.push_back(spill.keep(get_tensor(reader)));
+  for (auto left = reader.get<std::size_t>(); left > 0; --left)
+    constants.push_back(spill.keep(get_tensor(reader)));
   return constants;
 }
 

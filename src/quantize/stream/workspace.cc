@@ -10,7 +10,8 @@ Samples replayable(Samples once, const Workspace& workspace, std::string stage) 
     bool is_complete = false;
   };
   const auto recording = std::make_shared<Recording>(Recording{workspace.spill.with_allowance(kHeldBytes)});
-  return [once = std::move(once), stage = std::move(stage), recording, &workspace](Stacks stacks, FunctionRef<void(const Batch&)> visit) {
+  return [once = std::move(once), stage = std::move(stage), recording, &workspace](
+             Stacks stacks, FunctionRef<void(const Batch&)> visit) {
     if (recording->is_complete) {
       Index done = 0;
       for (const auto& [batch, arrays] : recording->batches) {
@@ -21,7 +22,8 @@ Samples replayable(Samples once, const Workspace& workspace, std::string stage) 
     }
     recording->batches.clear();
     once(stacks, [&](const Batch& batch) {
-      recording->batches.emplace_back(Batch{{}, batch.origin, batch.rows}, recording->spill.keep(batch.arrays));
+      recording->batches.emplace_back(Batch{{}, batch.origin, batch.rows},
+                                      recording->spill.keep(batch.arrays));
       visit(batch);
     });
     recording->is_complete = true;
