@@ -64,7 +64,7 @@ for family in "${families[@]}"; do
   if [[ $family == x86 ]]; then
     build --target bitwright_tests
     check build portable qemu-x86_64 -cpu Nehalem
-    check build avx2 qemu-x86_64 -cpu Haswell,check=off
+    check build avx2 qemu-x86_64 -cpu Haswell,check=off -E BITWRIGHT_UNFENCED=1 # see tests/cpp/fenced.h
   else
     build_for_arm
     emulator=(qemu-aarch64 -L /usr/aarch64-linux-gnu

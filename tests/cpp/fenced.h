@@ -3,13 +3,15 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <vector>
 
 #include "base/shape.h"
 
 namespace bitwright::testing {
 
-/// A copy that ends where its mapping does, so that reading past it faults.
+/// A copy that ends where its mapping does, so that reading past it faults. BITWRIGHT_UNFENCED lifts that for
+/// qemu 7.2, whose masked loads fault on lanes that are masked out.
 template <class T>
 class Fenced {
  public:
@@ -18,7 +20,7 @@ class Fenced {
         base_(static_cast<std::byte*>(
             mmap(nullptr, length_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0))),
         data_(reinterpret_cast<T*>(base_ + length_ - kPage) - values.size()) {
-    mprotect(base_ + length_ - kPage, kPage, PROT_NONE);
+    if (std::getenv("BITWRIGHT_UNFENCED") == nullptr) mprotect(base_ + length_ - kPage, kPage, PROT_NONE);
     std::ranges::copy(values, data_);
   }
   Fenced(const Fenced&) = delete;
