@@ -108,7 +108,8 @@ def test_a_step_is_set_against_the_instructions_that_it_runs_on(cli, tmp_path):
 
     assert steps["winograd"]["operations"] == 2 * (14 * 14) * 16 * 64 * 64
     assert steps["winograd"]["bytes"] == 4 * (16 * 64 * 64 + 2 * 64 * 28 * 28)
-    assert 4 <= 8 * (steps["nibbles"]["bytes"] - 4 * (256 + COLUMNS)) / (256 * COLUMNS) < 5.5
+    column = 256 // 2 + 256 // 32 * (4 + 1) + 2 * 4  # codes, each group's scale and zero point, two sums
+    assert steps["nibbles"]["bytes"] == COLUMNS * column + 4 * (256 + COLUMNS)
     assert steps["einsum"]["operations"] == 2 * 2 * 128 * 128 * 64
     assert steps["gru"]["operations"] == 2 * 7 * 2 * 12 * (5 + 4)
     assert (steps["winograd"]["operands"], attention["operands"]) == (["f32"], ["int16"])
