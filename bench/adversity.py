@@ -91,7 +91,8 @@ def denormal_cases(size: np.float32) -> Iterator[tuple[str, Run]]:
         yield op, node_run(op, x, normal(32))
     yield "Pow", node_run("Pow", x, np.array(2, np.float32))
     yield "AveragePool", node_run("AveragePool", x, kernel_shape=[2, 2])
-    yield "attention()", partial(bitwright.attention, *[normal(1, 4, 128, 64) * size] * 3)
+    heads = normal(1, 4, 128, 64) * size
+    yield "attention()", partial(bitwright.attention, heads, heads, heads)
     for name in ("fp8_e4m3", "mxfp8_e4m3", "nvfp4"):
         quantize = partial(bitwright.Quantizer(name).quantize, weights * size)
         yield f"{name} Quantizer", quantize

@@ -10,6 +10,7 @@
 #include <deque>
 #include <random>
 
+#include "cluster/trials.h"
 #include "quantize/cost/offers.h"
 #include "runtime/engine.h"
 #include "runtime/load.h"
