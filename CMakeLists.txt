@@ -26,6 +26,7 @@ set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off -fno-math-errno
   "$<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>")  # it takes the sources of a unit for headers
 
+include(cmake/Sanitizers.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/EmbedPlans.cmake)
 embed_files(${PROJECT_SOURCE_DIR}/plans .toml ${PROJECT_BINARY_DIR}/generated/builtin_plans.inc)

@@ -8,17 +8,19 @@ import pytest
 
 import bitwright
 
+SANITIZED = "libclang_rt" in os.environ.get("LD_PRELOAD", "")  # as by scripts/sanitize.sh
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--slow"):
-        return
     for item in items:
-        if item.get_closest_marker("slow"):
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="needs --slow"))
+        if item.get_closest_marker("measures_memory") and SANITIZED:
+            item.add_marker(pytest.mark.skip(reason="a sanitizer's own memory would count"))
 
 
 @pytest.fixture(scope="session")
