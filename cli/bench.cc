@@ -72,8 +72,7 @@ void bench_command(const Arguments& arguments) {
                            {"runs", times.size()},
                            {"best_ms", best_ms},
                            {"median_ms", median_ms},
-                           {"peak_memory_bytes", memory.peak_bytes},
-                           {"memory", memory_json(memory)},
+                           {"memory", memory},
                            {"warnings", warnings}};
     if (profile) profile->add_to(fields);
     history.add_to(fields);

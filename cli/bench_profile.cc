@@ -19,7 +19,7 @@ struct Tally {
   std::set<std::string> operands;  // the peaks that the operations count against
   std::uint64_t bytes = 0;
 
-  void add(const StepTime& step, const StepLimit& limit) {
+  void add(const detail::StepTime& step, const detail::StepLimit& limit) {
     steps += 1;
     seconds += step.seconds;
     limit_seconds += std::max(limit.compute_seconds, limit.memory_seconds);
@@ -91,7 +91,8 @@ Json tally_json(Json::Fields fields, const Tally& tally) {
 }  // namespace
 
 Profile::Profile(const Session& session, const TensorMap& inputs, int runs)
-    : steps(session.profile(inputs, runs)), limits(measure_limits(steps, session.threads())) {}
+    : steps(detail::Profiler::run(session, inputs, runs)),
+      limits(detail::measure_limits(steps, session.threads())) {}
 
 void Profile::print() const {
   const Tally all = tally_of(*this, 0, steps.size());

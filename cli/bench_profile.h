@@ -1,6 +1,7 @@
 // `bench --profile`: each step's time, and its share of its own limit.
 #pragma once
 
+#include "bitwright/detail/profile.h"
 #include "json.h"
 
 namespace bitwright::cli {
@@ -11,8 +12,8 @@ struct Profile {
   void print() const;
   void add_to(Json::Fields& fields) const;
 
-  std::vector<StepTime> steps;
-  Limits limits;
+  std::vector<detail::StepTime> steps;
+  detail::MachineLimits limits;
 };
 
 }  // namespace bitwright::cli

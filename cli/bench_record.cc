@@ -8,6 +8,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
+#include "bitwright/detail/profile.h"
 #include "progress.h"
 #include "text.h"
 
@@ -66,10 +67,10 @@ double best_run_ms(const Session& session, const TensorMap& inputs, TensorMap& o
   return best.count();
 }
 
-std::vector<BenchRecord::Step> uniquely_named(const std::vector<StepTime>& steps) {
+std::vector<BenchRecord::Step> uniquely_named(const std::vector<detail::StepTime>& steps) {
   std::map<std::string, int> uses;
   std::vector<BenchRecord::Step> named;
-  for (const StepTime& step : steps) {
+  for (const detail::StepTime& step : steps) {
     const int use = ++uses[step.name];
     named.push_back({use == 1 ? step.name : fmt::format("{}#{}", step.name, use), step.op});
   }
@@ -116,7 +117,7 @@ BenchRecord::Conditions bench_conditions(const Arguments& arguments, const Sessi
 BenchRecord record_benchmark(BenchRecord::Conditions conditions, const Session& session,
                              const TensorMap& inputs, double seconds) {
   const int runs = static_cast<int>(std::clamp(kSecondsPerRound / seconds, 1.0, 200.0));
-  const auto peak = [&] { return measure_limits({}, session.threads()).peaks.at("f32") / 1e9; };
+  const auto peak = [&] { return detail::measure_limits({}, session.threads()).peaks.at("f32") / 1e9; };
   BenchRecord record{.conditions = std::move(conditions), .bitwright = version(), .peak_gops = {peak()}};
   ProgressLine progress;
   TensorMap outputs;
@@ -124,7 +125,7 @@ BenchRecord record_benchmark(BenchRecord::Conditions conditions, const Session& 
   for (int round = 0; round < kRecordedRounds; ++round) {
     progress.update("recording", round, kRecordedRounds);
     record.ms.push_back(best_run_ms(session, inputs, outputs, runs));
-    const std::vector<StepTime> steps = session.profile(inputs, runs);
+    const std::vector<detail::StepTime> steps = detail::Profiler::run(session, inputs, runs);
     if (round == 0) record.steps = uniquely_named(steps);
     for (std::size_t i = 0; i < steps.size(); ++i) record.steps[i].ms.push_back(1e3 * steps[i].seconds);
   }

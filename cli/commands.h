@@ -4,6 +4,7 @@
 #include <string>
 
 #include "bitwright/bitwright.h"
+#include "bitwright/detail/cluster.h"
 
 namespace bitwright::cli {
 
@@ -22,7 +23,7 @@ struct Arguments {
   std::vector<Budget> budget;
   std::string minimize;
   std::string save_plan;
-  Cluster* cluster = nullptr;  ///< set by `quantize_on_ranks`
+  detail::Cluster* cluster = nullptr;  ///< set by `quantize_on_ranks`
   std::string save;
   std::string baseline;
   ImageOptions images;

@@ -10,20 +10,14 @@ void compare_command(const Arguments& arguments) {
   if (!arguments.report.empty()) defer_signals();
   const Comparison result =
       compare(arguments.model, arguments.other, Data::from_path(arguments.input, arguments.images),
-              {.threads = arguments.threads,
-               .progress = progress.callback(),
-               .report = arguments.report,
-               .memory_limit = arguments.memory_limit});
+              {.report = arguments.report,
+               .threads = arguments.threads,
+               .memory_limit = arguments.memory_limit,
+               .progress = progress.callback()});
   progress.erase();
 
   print_warnings(result.warnings);
-  if (arguments.json) {
-    return Json::object({{"samples", result.samples},
-                         {"outputs", result.outputs},
-                         {"layers", result.layers},
-                         {"warnings", result.warnings}})
-        .print();
-  }
+  if (arguments.json) return Json(result).print();
   fmt::print("{} against {}, on {}:\n", arguments.other, arguments.model, counted(result.samples, "sample"));
   print_accuracy("output", result.outputs);
   if (!result.layers.empty()) {

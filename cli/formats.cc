@@ -5,15 +5,12 @@
 namespace bitwright::cli {
 
 void formats_command(const Arguments& arguments) {
-  std::vector<Json> list;
+  if (arguments.json) return Json(formats()).print();
   Table table("lrl");
   table.add({"format", "bits"});
-  for (const FormatInfo& info : formats()) {
-    list.push_back(
-        Json::object({{"name", info.name}, {"bits", info.bits}, {"description", info.description}}));
+  for (const FormatInfo& info : formats())
     table.add({info.name, fmt::format("{:g}", info.bits), info.description});
-  }
-  return arguments.json ? Json(list).print() : table.print();
+  table.print();
 }
 
 }  // namespace bitwright::cli

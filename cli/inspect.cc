@@ -85,25 +85,9 @@ void print_summary(const ModelSummary& summary, const Arguments& arguments) {
 }  // namespace
 
 void inspect_command(const Arguments& arguments) {
-  const ModelSummary summary = inspect(arguments.model, arguments.plan, arguments.target);
+  const ModelSummary summary = inspect(arguments.model, {.plan = arguments.plan, .target = arguments.target});
   print_warnings(summary.warnings);
-  if (!arguments.json) return print_summary(summary, arguments);
-  Json::object({{"producer", summary.producer},
-                {"opset", summary.opset},
-                {"file_bytes", summary.file_bytes},
-                {"weight_count", summary.weight_count},
-                {"inputs", summary.inputs},
-                {"outputs", summary.outputs},
-                {"operators", Json::object({summary.operators.begin(), summary.operators.end()})},
-                {"unsupported", summary.unsupported},
-                {"saved_plan", summary.saved_plan},
-                {"roles", summary.roles},
-                {"layers", summary.layers},
-                {"nodes", summary.nodes},
-                {"kept_whole", summary.kept_whole},
-                {"tenstorrent", card_json(summary.tenstorrent)},
-                {"warnings", summary.warnings}})
-      .print();
+  return arguments.json ? Json(summary).print() : print_summary(summary, arguments);
 }
 
 }  // namespace bitwright::cli

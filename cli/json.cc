@@ -41,52 +41,11 @@ Json Json::object(const Fields& fields) {
   return result;
 }
 
-Json::Json(const Accuracy& accuracy)
-    : Json(object({{"name", accuracy.name},
-                   {"sqnr", accuracy.sqnr},
-                   {"cosine", accuracy.cosine},
-                   {"pcc", accuracy.pcc},
-                   {"gain", accuracy.gain},
-                   {"max_error", accuracy.max_error},
-                   {"top1", accuracy.top1}})) {}
-
-Json::Json(const LayerPlan& layer)
-    : Json(object({{"name", layer.name},
-                   {"pattern", layer.pattern},
-                   {"rule", layer.rule},
-                   {"weights", layer.weights},
-                   {"activations", layer.activations},
-                   {"outputs", layer.outputs},
-                   {"weight_count", layer.weight_count},
-                   {"reason", layer.reason}})) {}
-
-Json::Json(const LayerRole& layer)
-    : Json(
-          object({{"name", layer.name}, {"role", layer.role}, {"fused", Json()}, {"reason", layer.reason}})) {
-  if (layer.fused) (*value_)["fused"] = *layer.fused;
-}
-
-Json::Json(const NodePlan& node)
-    : Json(object({{"name", node.name},
-                   {"op", node.op},
-                   {"pattern", node.pattern},
-                   {"rule", node.rule},
-                   {"reason", node.reason}})) {}
-
-Json::Json(const Dimension& axis)
-    : Json(axis.size || axis.name.empty() ? Json(axis.size) : Json(axis.name)) {}
-
-Json::Json(const ValueInfo& value)
-    : Json(object(
-          {{"name", value.name}, {"dtype", std::string(dtype_name(value.dtype))}, {"shape", value.shape}})) {}
-
-Json::Json(const TensorMap& arrays) {
-  std::vector<Json> values;
-  for (const auto& [name, tensor] : arrays) {
-    values.push_back(object(
-        {{"name", name}, {"dtype", std::string(dtype_name(tensor.dtype()))}, {"shape", tensor.shape()}}));
-  }
-  *this = array(values);
+Json Json::with(const std::string& name, const Json& value) const {
+  Json result;
+  *result.value_ = *value_;
+  (*result.value_)[name] = *value.value_;
+  return result;
 }
 
 void Json::print() const {

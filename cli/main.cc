@@ -1,12 +1,14 @@
 // The command line's grammar and help. CLI11 is slow to compile, so only this file includes it.
 #include <CLI/CLI.hpp>
+#include <cmath>
 #include <cstdio>
+#include <cstdlib>
 
+#include "bitwright/detail/arguments.h"
 #include "commands.h"
 #include "json.h"
 #include "progress.h"
 #include "ranks.h"
-#include "search.h"
 
 namespace bitwright::cli {
 namespace {
@@ -20,6 +22,19 @@ constexpr const char* kDataHelp = R"(
 DATA is an .npz, .safetensors or .npy file, a folder of them, ONNX's test_data_set_*
 folders, or a folder of JPEG and PNG images. Arrays are named after the model's inputs.
 Samples stacked along a first axis are split to fit the model.)";
+
+// METRIC=VALUE. The library knows the metrics.
+Budget parse_budget(const std::string& text) {
+  const std::size_t equals = text.rfind('=');
+  if (equals != std::string::npos && equals > 0 && equals + 1 < text.size()) {
+    char* end = nullptr;
+    const double value = std::strtod(&text[equals + 1], &end);
+    if (*end == '\0' && std::isfinite(value)) return {text.substr(0, equals), value};
+  }
+  throw CLI::ValidationError("--budget", '"' + text +
+                                             "\" is not METRIC=VALUE, such as cosine=0.999; "
+                                             "the metrics are sqnr, cosine, pcc, top1, kl");
+}
 
 /// One subcommand's options.
 class Subcommand {
@@ -63,7 +78,6 @@ class Subcommand {
                 "Search for the cheapest plan within this: sqnr, cosine, pcc, top1 or kl")
             ->type_name("METRIC=VALUE")
             ->allow_extra_args(false)
-            ->check(budget_fault)
             ->excludes("--plan");
     app_.add_option("--minimize", arguments_.minimize, "The cost of a plan (default: latency)")
         ->type_name("latency|size")
@@ -82,7 +96,7 @@ class Subcommand {
         ->check(count);
     const auto set_limit = [&limit = arguments_.memory_limit](const std::string& size) {
       try {
-        limit = parse_memory_size(size);
+        limit = detail::parse_memory_size(size);
       } catch (const Error& error) {
         throw CLI::ValidationError("--memory-limit", error.what());
       }
@@ -103,8 +117,7 @@ class Subcommand {
         ->delimiter(',')
         ->allow_extra_args(false)
         ->group(group);
-    app_.add_option("--deviation,--std", images.deviation,
-                    "Then divide by this; one value serves all channels")
+    app_.add_option("--deviation", images.deviation, "Then divide by this; one value serves all channels")
         ->type_name("R,G,B")
         ->delimiter(',')
         ->allow_extra_args(false)
@@ -223,7 +236,7 @@ Exit status: 0 done, 1 bad input or failure, 2 wrong usage, 3 budget not met.)")
     return kFailure;
   } catch (const BudgetNotMet& refusal) {
     report_failure(refusal.what(), false);
-    if (arguments.json) refusal_json(refusal).print();
+    if (arguments.json) Json(refusal).print();
     return kBudgetNotMet;
   } catch (const std::bad_alloc&) {
     return report_failure("out of memory", arguments.json);

@@ -3,12 +3,12 @@
 
 #include <memory>
 
-#include "bitwright/cluster.h"
+#include "bitwright/detail/cluster.h"
 
 namespace bitwright::cli {
 
 /// Ranks that wait here sleep, where MPI's own calls would spin.
-class MpiCluster : public Cluster {
+class MpiCluster : public detail::Cluster {
  public:
   /// Starts MPI. Null if this executable was built without it.
   static std::unique_ptr<MpiCluster> start();

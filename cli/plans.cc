@@ -1,3 +1,4 @@
+#include "bitwright/detail/arguments.h"
 #include "commands.h"
 #include "json.h"
 #include "text.h"
@@ -5,20 +6,14 @@
 namespace bitwright::cli {
 
 void plans_command(const Arguments& arguments) {
-  const auto as_json = [](const PlanInfo& info) {
-    return Json::object({{"name", info.name}, {"description", info.description}, {"toml", info.toml}});
-  };
   if (!arguments.plan.empty()) {
-    const PlanInfo info = plan(arguments.plan);
-    return arguments.json ? as_json(info).print() : fmt::print("{}", info.toml);
+    const PlanInfo info = detail::plan_named(arguments.plan);
+    return arguments.json ? Json(info).print() : fmt::print("{}", info.toml);
   }
-  std::vector<Json> list;
+  if (arguments.json) return Json(plans()).print();
   Table table("ll");
-  for (const PlanInfo& info : plans()) {
-    list.push_back(as_json(info));
-    table.add({info.name, info.description});
-  }
-  return arguments.json ? Json(list).print() : table.print();
+  for (const PlanInfo& info : plans()) table.add({info.name, info.description});
+  table.print();
 }
 
 }  // namespace bitwright::cli

@@ -47,39 +47,27 @@ void print_report(const Report& report, const Arguments& arguments) {
 void quantize_command(const Arguments& arguments) {
   const bool is_silent = arguments.cluster != nullptr && arguments.cluster->rank() != 0;
   ProgressLine progress(is_silent);
-  QuantizeOptions options{.threads = arguments.threads,
-                          .progress = progress.callback(),
-                          .target = arguments.target,
+  QuantizeOptions options{.plan = arguments.plan,
                           .budget = arguments.budget,
                           .minimize = arguments.minimize,
+                          .target = arguments.target,
                           .save_plan = arguments.save_plan,
                           .report = arguments.report,
                           .checkpoint = arguments.checkpoint,
+                          .threads = arguments.threads,
                           .memory_limit = arguments.memory_limit,
-                          .cluster = arguments.cluster};
-  if (!arguments.plan.empty()) options.plan = arguments.plan;
+                          .progress = progress.callback()};
   if (!arguments.calib.empty()) options.calib = Data::from_path(arguments.calib, arguments.images);
   if (!arguments.eval.empty()) options.eval = Data::from_path(arguments.eval, arguments.images);
   defer_signals();
-  const Report report = quantize(arguments.model, arguments.output, options);
+  const Report report =
+      detail::quantize_as_rank(arguments.cluster, arguments.model, arguments.output, options);
   progress.erase();
   if (is_silent) return;
 
   print_warnings(report.warnings);
-  if (!arguments.json) return print_report(report, arguments);
-  Json::object({{"output", arguments.output},
-                {"plan", report.plan},
-                {"source_bytes", report.source_bytes},
-                {"output_bytes", report.output_bytes},
-                {"calibration_samples", report.calibration_samples},
-                {"evaluation_samples", report.evaluation_samples},
-                {"measured_on", report.measured_on},
-                {"outputs", report.outputs},
-                {"layers", report.layers},
-                {"search", search_json(report.search)},
-                {"tenstorrent", card_json(report.tenstorrent)},
-                {"warnings", report.warnings}})
-      .print();
+  return arguments.json ? Json(report).with("output", arguments.output).print()
+                        : print_report(report, arguments);
 }
 
 }  // namespace bitwright::cli

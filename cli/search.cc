@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <map>
 #include <numeric>
 
@@ -59,68 +58,7 @@ std::string fixed_plan_text(const SearchReport& search) {
                      search_cost_text(search, found->cost), 100 * (1 - search.cost / found->cost));
 }
 
-template <class Item, class Convert>
-Json json_list(const std::vector<Item>& items, Convert convert) {
-  std::vector<Json> list(items.size());
-  std::ranges::transform(items, list.begin(), convert);
-  return list;
-}
-
-Json verdict_json(const Verdict& verdict) {
-  return Json::object({{"metric", verdict.metric},
-                       {"output", verdict.output},
-                       {"budget", verdict.budget},
-                       {"value", verdict.value},
-                       {"low", verdict.low},
-                       {"high", verdict.high},
-                       {"met", Json::boolean(verdict.met)},
-                       {"certain", Json::boolean(verdict.certain)}});
-}
-
-Json plan_point_json(const PlanPoint& point) {
-  return Json::object({{"name", point.name},
-                       {"cost", point.cost},
-                       {"values", point.values},
-                       {"samples", point.samples},
-                       {"meets", Json::boolean(point.meets)},
-                       {"chosen", Json::boolean(point.chosen)}});
-}
-
-Json format_effect_json(const FormatEffect& effect) {
-  return Json::object({{"format", effect.format},
-                       {"cost", effect.cost},
-                       {"layer_sqnr", effect.layer_sqnr},
-                       {"sqnr", effect.sqnr},
-                       {"share", effect.share},
-                       {"measured", Json::boolean(effect.measured)}});
-}
-
-Json sensitivity_json(const LayerSensitivity& layer) {
-  return Json::object({{"name", layer.name},
-                       {"pattern", layer.pattern},
-                       {"formats", json_list(layer.formats, format_effect_json)},
-                       {"chosen", layer.chosen},
-                       {"bytes", layer.bytes},
-                       {"seconds", layer.seconds}});
-}
-
 }  // namespace
-
-std::string budget_fault(const std::string& text) {
-  const std::size_t equals = text.rfind('=');
-  if (equals != std::string::npos && equals > 0 && equals + 1 < text.size()) {
-    char* end = nullptr;
-    const double value = std::strtod(&text[equals + 1], &end);
-    if (*end == '\0' && std::isfinite(value)) return {};
-  }
-  return fmt::format(
-      "\"{}\" is not METRIC=VALUE, such as cosine=0.999; the metrics are sqnr, cosine, pcc, top1, kl", text);
-}
-
-Budget parse_budget(const std::string& text) {
-  const std::size_t equals = text.rfind('=');
-  return {text.substr(0, equals), std::strtod(&text[equals + 1], nullptr)};
-}
 
 void print_verdicts(const SearchReport& search, std::int64_t samples) {
   fmt::print("The budget is met, by the written file on {} that the search did not see:\n",
@@ -150,30 +88,6 @@ void print_findings(const SearchReport& search) {
   if (tuned > 0) table.add({"algorithms", "help in " + counted(tuned, "layer")});
   table.add({"fixed plans", fixed_plan_text(search)});
   table.print();
-}
-
-Json search_json(const std::optional<SearchReport>& search) {
-  if (!search) return {};
-  Json::Fields shapes;
-  for (const auto& [name, shape] : search->timed_shapes) shapes.emplace_back(name, shape);
-  return Json::object({{"target", search->target},
-                       {"minimize", search->minimize},
-                       {"cost_unit", search->cost_unit},
-                       {"cost", search->cost},
-                       {"float_cost", search->float_cost},
-                       {"timed_shapes", Json::object(shapes)},
-                       {"verdicts", json_list(search->verdicts, verdict_json)},
-                       {"selection_samples", search->selection_samples},
-                       {"attempts", search->attempts},
-                       {"curve", json_list(search->curve, plan_point_json)},
-                       {"layers", json_list(search->layers, sensitivity_json)},
-                       {"plan", search->plan}});
-}
-
-Json refusal_json(const BudgetNotMet& refusal) {
-  return Json::object({{"error", std::string(refusal.what())},
-                       {"best", json_list(refusal.best(), verdict_json)},
-                       {"layers", refusal.layers()}});
 }
 
 }  // namespace bitwright::cli

@@ -13,15 +13,6 @@ Session open_session(const Arguments& arguments) {
   return session;
 }
 
-Json memory_json(const MemoryStats& stats) {
-  return Json::object({{"resident_bytes", stats.resident_bytes},
-                       {"peak_bytes", stats.peak_bytes},
-                       {"limit_bytes", stats.limit_bytes},
-                       {"free_bytes", stats.free_bytes},
-                       {"evictions", stats.evictions},
-                       {"reloads", stats.reloads}});
-}
-
 void warn_if_over_limit(const MemoryStats& stats, std::vector<std::string>& warnings) {
   if (!stats.limit_bytes || stats.peak_bytes <= *stats.limit_bytes + *stats.limit_bytes / 20) return;
   warnings.push_back(fmt::format(

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "commands.h"
-#include "json.h"
 
 namespace bitwright::cli {
 
@@ -10,7 +9,6 @@ namespace bitwright::cli {
 /// refusal can allow for the inputs.
 Session open_session(const Arguments& arguments);
 
-Json memory_json(const MemoryStats& stats);
 void warn_if_over_limit(const MemoryStats& stats, std::vector<std::string>& warnings);
 
 }  // namespace bitwright::cli

@@ -1,12 +1,9 @@
 // What a plan means for a Tenstorrent card, as `inspect` and `quantize` show it.
 #pragma once
 
-#include "json.h"
+#include "bitwright/tenstorrent.h"
 
 namespace bitwright::cli {
-
-/// Null if there is no report.
-Json card_json(const std::optional<TenstorrentReport>& report);
 
 void print_card_layers(const TenstorrentReport& report);
 /// The whole model's estimate, and the notes.

@@ -14,7 +14,7 @@ enum class AttentionLayout : std::uint8_t {
   split,   ///< [batch, queries, hi | hi | lo | 1 | 0...] of the merged values, in whole tiles of 32
 };
 
-struct AttentionSettings {
+struct AttentionOptions {
   /// Broadcasts to [batch, heads, queries, keys]. float32 and bfloat16 are added to the scores; a boolean is
   /// true where a query may see a key.
   std::optional<TensorView> mask;
@@ -24,22 +24,26 @@ struct AttentionSettings {
   AttentionLayout output = AttentionLayout::heads;
 };
 
-struct Support {
+struct AttentionSupport {
   bool ok = true;
   std::string reason;  ///< why not
 
   explicit operator bool() const { return ok; }
 };
 
-/// softmax(scale * q k^T + mask) v. The operands are float32 [batch, heads, length, head size], with any
-/// strides. k and v may have fewer heads, each of which serves a group of neighbouring heads of q. A query
-/// that sees no key gives zeros.
-inline constexpr struct AttentionFunction {
+namespace detail {
+struct AttentionFunction {
   Tensor operator()(const TensorView& q, const TensorView& k, const TensorView& v,
-                    const AttentionSettings& settings = {}) const;
+                    const AttentionOptions& options = {}) const;
   /// Whether the call would succeed. It reads no element.
-  Support supported(const TensorView& q, const TensorView& k, const TensorView& v,
-                    const AttentionSettings& settings = {}) const;
-} attention;
+  AttentionSupport supported(const TensorView& q, const TensorView& k, const TensorView& v,
+                             const AttentionOptions& options = {}) const;
+};
+}  // namespace detail
+
+/// attention(q, k, v, options) is softmax(scale * q k^T + mask) v. The operands are float32 [batch, heads,
+/// length, head size], with any strides. k and v may have fewer heads, each of which serves a group of
+/// neighbouring heads of q. A query that sees no key gives zeros.
+inline constexpr detail::AttentionFunction attention;
 
 }  // namespace bitwright

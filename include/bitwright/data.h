@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -59,7 +60,7 @@ class Data {
   std::optional<std::int64_t> count(const std::vector<ValueInfo>& inputs,
                                     Stacks stacks = Stacks::split) const;
 
-  class Source;
+  class Source;  ///< not for users
 
  private:
   explicit Data(std::shared_ptr<Source> source) : source_(std::move(source)) {}

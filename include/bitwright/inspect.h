@@ -47,10 +47,13 @@ struct ModelSummary {
   std::vector<std::string> warnings;
 };
 
-/// Describes a model without running it. `plan` is empty, a built-in plan's name, or a plan file.
-/// `target` is as for `quantize`.
-ModelSummary inspect(const std::filesystem::path& model, const std::string& plan = {},
-                     const std::string& target = {});
+struct InspectOptions {
+  std::string plan;    ///< a built-in plan's name or a plan file, to show what it would do; empty for none
+  std::string target;  ///< the device to estimate for, by name or file; empty for the plan's own
+};
+
+/// Describes a model without running it.
+ModelSummary inspect(const std::filesystem::path& model, const InspectOptions& options = {});
 
 struct PlanInfo {
   std::string name;
@@ -60,8 +63,6 @@ struct PlanInfo {
 
 /// The built-in plans.
 std::vector<PlanInfo> plans();
-/// One built-in plan. The error for an unknown name suggests the nearest.
-PlanInfo plan(const std::string& name);
 
 struct FormatInfo {
   std::string name;

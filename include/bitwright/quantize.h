@@ -8,7 +8,6 @@
 #include <string_view>
 #include <vector>
 
-#include "bitwright/cluster.h"
 #include "bitwright/data.h"
 #include "bitwright/search.h"
 #include "bitwright/tenstorrent.h"
@@ -42,22 +41,21 @@ struct LayerPlan {
 };
 
 struct QuantizeOptions {
-  std::string plan = "int8";  ///< a built-in plan's name, or a plan file
-  std::optional<Data> calib;
-  std::optional<Data> eval;
-  int threads = 0;
-  Progress progress;
+  std::string plan;           ///< a built-in plan's name, or a plan file; with no budget, empty is "int8"
+  std::optional<Data> calib;  ///< samples that set the activations' scales
+  std::optional<Data> eval;   ///< samples on which to measure accuracy
+  /// If there is any, the cheapest plan that meets them all is searched for. Give no `plan` then.
+  std::vector<Budget> budget;
+  std::string minimize;  ///< "latency" or "size"; empty for the target's usual one
   /// What a search is for, by name or file (docs/targets.md); empty for "cpu". With a plan, the device to
   /// estimate for; empty for the plan's own.
   std::string target;
-  /// If there is any, the cheapest plan that meets them all is searched for, in place of `plan`.
-  std::vector<Budget> budget;
-  std::string minimize;              ///< "latency" or "size"; empty for the target's usual one
   std::filesystem::path save_plan;   ///< where to write the plan that was used
   std::filesystem::path report;      ///< an HTML file to write; empty for none
   std::filesystem::path checkpoint;  ///< records the work as it is done; the same job resumes from it
+  int threads = 0;                   ///< 0 uses every core that the process may run on
   std::uint64_t memory_limit = 0;    ///< on the process's resident bytes (docs/memory.md); 0 for none
-  Cluster* cluster = nullptr;        ///< the ranks that make this same call; only rank 0 writes and reports
+  Progress progress;
 };
 
 /// The result of `quantize`. Accuracy comes from loading the written file and running it.
@@ -76,15 +74,17 @@ struct Report {
   std::vector<std::string> warnings;
 };
 
-/// Applies a plan to `model` and writes `output`. A failure leaves existing files as they were.
+/// Applies a plan to `model`, or searches for one, and writes `output`. A failure leaves existing files as
+/// they were.
 Report quantize(const std::filesystem::path& model, const std::filesystem::path& output,
                 const QuantizeOptions& options = {});
 
+/// These are as for `quantize`.
 struct CompareOptions {
+  std::filesystem::path report;
   int threads = 0;
+  std::uint64_t memory_limit = 0;
   Progress progress;
-  std::filesystem::path report;    ///< an HTML file to write; empty for none
-  std::uint64_t memory_limit = 0;  ///< as for `quantize`
 };
 
 struct Comparison {

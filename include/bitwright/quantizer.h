@@ -1,6 +1,7 @@
 // Quantized arrays and their products, as low-precision training uses them. docs/training.md is the manual.
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <memory>
 #include <optional>
@@ -63,7 +64,7 @@ enum class GemmType : std::uint8_t {
   wgrad,  ///< (dY, X) gives dW[N, K], from the columnwise copies
 };
 
-struct GemmParameters {
+struct GemmOptions {
   GemmType gemm_type = GemmType::fprop;
   std::optional<Tensor> bias;  ///< [N], for fprop
   std::optional<Tensor> out;   ///< receives the result
@@ -75,7 +76,7 @@ struct GemmParameters {
 };
 
 /// Multiplies by the `qgemm` of a's quantizer, or of b's if a has none.
-Tensor qgemm(const QuantizedTensor& a, const QuantizedTensor& b, const GemmParameters& parameters = {});
+Tensor qgemm(const QuantizedTensor& a, const QuantizedTensor& b, const GemmOptions& options = {});
 
 enum class AmaxRule : std::uint8_t { max, most_recent };
 
@@ -125,8 +126,7 @@ class Quantizer : public std::enable_shared_from_this<Quantizer> {
   /// rowwise copies of the transpose.
   virtual Tensor dequantize(const QuantizedTensor& tensor) const;
   /// Operands without a built-in format are dequantized, and multiplied in float32.
-  virtual Tensor qgemm(const QuantizedTensor& a, const QuantizedTensor& b,
-                       const GemmParameters& parameters) const;
+  virtual Tensor qgemm(const QuantizedTensor& a, const QuantizedTensor& b, const GemmOptions& options) const;
 
   /// The inverse of `QuantizedTensor::to_tiles`.
   QuantizedTensor from_tiles(std::span<const std::byte> tiles, const Shape& shape);

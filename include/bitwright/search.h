@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "bitwright/error.h"
@@ -85,6 +86,7 @@ struct SearchReport {
 /// No plan that quantizes anything meets the budget. Nothing was written.
 class BudgetNotMet : public Error {
  public:
+  /// Not for users, nor is the constructor.
   struct Details {
     std::vector<Verdict> best;        ///< of the most accurate plan
     std::vector<std::string> layers;  ///< those in the way, the worst first

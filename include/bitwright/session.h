@@ -1,14 +1,19 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "bitwright/memory.h"
 #include "bitwright/tensor.h"
 
 namespace bitwright {
+
+namespace detail {
+struct Profiler;
+}  // namespace detail
 
 struct SessionOptions {
   /// 0 uses every core that the process may run on. Results do not depend on it.
@@ -22,17 +27,14 @@ struct SessionOptions {
   bool load = true;
 };
 
-/// The time that one step of a run takes. A step is a layer with all that was fused into it.
-struct StepTime {
-  std::string name;
-  std::string op;
-  Shape shape;  ///< of its first output
-  double seconds = 0;
-  /// Of its matrix products, by their operands: "f32", "bf16", "int16" or "int8". A multiply-add counts as
-  /// two.
-  std::map<std::string, double> operations;
-  std::uint64_t weight_bytes = 0;
-  std::uint64_t activation_bytes = 0;  ///< its inputs and outputs, once each
+/// The process's memory, and what one session has done to stay within its limit.
+struct MemoryStats {
+  std::uint64_t resident_bytes = 0;  ///< of the whole process, mapped pages included
+  std::uint64_t peak_bytes = 0;      ///< the most since the process began
+  std::optional<std::uint64_t> limit_bytes;
+  std::optional<std::uint64_t> free_bytes;  ///< under the limit
+  std::int64_t evictions = 0;               ///< how often a layer's weights were dropped
+  std::int64_t reloads = 0;                 ///< how often they were made again
 };
 
 /// A model, loaded and ready to run. Several threads may run one session at once.
@@ -70,15 +72,14 @@ class Session {
   /// Once shapes repeat, this allocates nothing.
   void run_into(const TensorMap& inputs, TensorMap& outputs) const;
 
-  /// Runs the model `runs` times and gives each step's least time, in order of execution.
-  std::vector<StepTime> profile(const TensorMap& inputs, int runs = 10) const;
-
  private:
+  friend struct detail::Profiler;
+
   class State;
   std::unique_ptr<State> state_;
 };
 
-/// The instruction set that the kernels use: "portable", "avx2", "avx512" or "avx512-vnni".
+/// The instruction set that the kernels use, such as "avx2"; docs/cpus.md lists them.
 /// It is the CPU's best, unless the environment variable BITWRIGHT_ISA lowers it.
 std::string instruction_set();
 

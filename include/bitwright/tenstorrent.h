@@ -25,7 +25,7 @@ struct TtnnSettings {
 };
 
 /// What a layer, or a whole model, is estimated to cost on a card. Nothing here was measured.
-struct Cost {
+struct TenstorrentEstimate {
   std::string name;  ///< the layer's, or the device's
   std::int64_t cycles = 0;
   std::int64_t bytes_moved = 0;  ///< operands and result, once each
@@ -38,8 +38,8 @@ struct Cost {
 struct TenstorrentReport {
   std::vector<std::string> notes;                ///< what is exact, approximate and estimated, and on what
   std::map<std::string, TtnnSettings> settings;  ///< by PyTorch module name
-  Cost estimate;                                 ///< the layers' sums, and their peak of memory
-  std::vector<Cost> layer_estimates;             ///< in the model's order
+  TenstorrentEstimate estimate;                  ///< the layers' sums, and their peak of memory
+  std::vector<TenstorrentEstimate> layer_estimates;  ///< in the model's order
 };
 
 }  // namespace bitwright

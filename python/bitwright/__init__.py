@@ -1,7 +1,8 @@
 """Quantizes ONNX models, and runs them on the CPU."""
 
 from . import _core
-from ._attention import attention
+from ._attention import AttentionSupport, attention
+from ._budget import BudgetNotMet
 from ._core import Error, get_threads, instruction_set, set_threads
 from ._data import ImageOptions
 from ._jobs import compare, formats, inspect, plans, quantize
@@ -10,25 +11,31 @@ from ._quantizer import DelayedScaling, Quantizer, qgemm
 from ._results import (
     Accuracy,
     Comparison,
-    Cost,
+    FormatEffect,
     FormatInfo,
     LayerPlan,
     LayerRole,
+    LayerSensitivity,
+    MemoryStats,
     ModelSummary,
     NodePlan,
     PlanInfo,
+    PlanPoint,
     Report,
+    SearchReport,
+    TenstorrentEstimate,
     TenstorrentReport,
     TtnnSettings,
+    ValueInfo,
+    Verdict,
 )
-from ._search import BudgetNotMet, FormatEffect, LayerSensitivity, PlanPoint, SearchReport, Verdict
-from ._session import MemoryStats, Session, ValueInfo
+from ._session import Session
 
 __all__ = [
     "Accuracy",
+    "AttentionSupport",
     "BudgetNotMet",
     "Comparison",
-    "Cost",
     "DelayedScaling",
     "Error",
     "FormatEffect",
@@ -47,6 +54,7 @@ __all__ = [
     "Report",
     "SearchReport",
     "Session",
+    "TenstorrentEstimate",
     "TenstorrentReport",
     "TtnnSettings",
     "ValueInfo",
@@ -63,3 +71,8 @@ __all__ = [
     "set_threads",
 ]
 __version__ = _core.version()
+
+# Pickles and tracebacks then give a class's public name, and the private modules stay free to change.
+for _name in __all__:
+    if isinstance(_public := globals()[_name], type):
+        _public.__module__ = __name__

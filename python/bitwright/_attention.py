@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from ._arrays import Array, as_array, dtype_name, to_array
 Layout = Literal["heads", "merged", "split"]
 
 
-class Support(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class AttentionSupport:
     """True if `ok`."""
 
     ok: bool
@@ -35,13 +37,13 @@ def _view(value: object, types_in_place: tuple[str, ...] = ("float32",)) -> _cor
     return _core.TensorView(name, elements if elements.flags.aligned else elements.copy())
 
 
-def _settings(
+def _options(
     mask: _core.TensorView | None, scale: float | None, causal: bool, output: str
-) -> _core.AttentionSettings:
+) -> _core.AttentionOptions:
     if output not in _core.AttentionLayout.__members__:
         raise _core.Error(f'attention: output must be "heads", "merged" or "split"; found {output!r}')
     scale = None if scale is None else float(scale)
-    return _core.AttentionSettings(mask, scale, bool(causal), _core.AttentionLayout[output])
+    return _core.AttentionOptions(mask, scale, bool(causal), _core.AttentionLayout[output])
 
 
 def _mask_view(mask: object) -> _core.TensorView | None:
@@ -74,8 +76,8 @@ class _Attention:
         output: Layout = "heads",
     ) -> Array:
         mask_view = _mask_view(mask)  # it keeps a converted mask alive
-        settings = _settings(mask_view, scale, causal, output)
-        return to_array(_core.attention(_view(q), _view(k), _view(v), settings))
+        options = _options(mask_view, scale, causal, output)
+        return to_array(_core.attention(_view(q), _view(k), _view(v), options))
 
     def supported(
         self,
@@ -87,13 +89,14 @@ class _Attention:
         causal: bool = False,
         *,
         output: Layout = "heads",
-    ) -> Support:
+    ) -> AttentionSupport:
         """Whether the call would succeed, and if not, why."""
         try:
-            settings = _settings(_mask_view(mask), scale, causal, output)
-            return Support(*_core.attention_support(_view(q), _view(k), _view(v), settings))
+            options = _options(_mask_view(mask), scale, causal, output)
+            ok, reason = _core.attention_support(_view(q), _view(k), _view(v), options)
         except _core.Error as error:
-            return Support(False, str(error))
+            ok, reason = False, str(error)
+        return AttentionSupport(ok=ok, reason=reason)
 
 
 attention = _Attention()

@@ -24,14 +24,6 @@ class ValueInfo:
     dtype: str
     shape: list[int | str | None]
 
-class MemoryStats:
-    resident_bytes: int
-    peak_bytes: int
-    limit_bytes: int | None
-    free_bytes: int | None
-    evictions: int
-    reloads: int
-
 def parse_memory_size(size: str, /) -> int: ...
 
 class Session:
@@ -43,7 +35,7 @@ class Session:
     def unload(self) -> None: ...
     def load(self) -> None: ...
     def is_loaded(self) -> bool: ...
-    def memory_stats(self) -> MemoryStats: ...
+    def memory_stats(self) -> object: ...
     def set_plan(self, plan: str, /) -> None: ...
     def plan_summary(self) -> str: ...
     def run(self, output_names: Sequence[str], inputs: Mapping[str, Tensor], /) -> list[Tensor]: ...
@@ -109,14 +101,14 @@ def qgemm(
 
 AttentionLayout = enum.Enum("AttentionLayout", ["heads", "merged", "split"])
 
-class AttentionSettings:
+class AttentionOptions:
     def __init__(
         self, mask: TensorView | None, scale: float | None, causal: bool, output: AttentionLayout, /
     ) -> None: ...
 
-def attention(q: TensorView, k: TensorView, v: TensorView, settings: AttentionSettings, /) -> Tensor: ...
+def attention(q: TensorView, k: TensorView, v: TensorView, options: AttentionOptions, /) -> Tensor: ...
 def attention_support(
-    q: TensorView, k: TensorView, v: TensorView, settings: AttentionSettings, /
+    q: TensorView, k: TensorView, v: TensorView, options: AttentionOptions, /
 ) -> tuple[bool, str]: ...
 def set_threads(threads: int, /) -> None: ...
 def get_threads() -> int: ...
@@ -130,41 +122,32 @@ class Budget:
         /,
     ) -> None: ...
 
-# These, and the objects that the functions below return, have the fields of their namesakes in _results.py.
-class Accuracy: ...
-class Cost: ...
-class LayerPlan: ...
-class LayerRole: ...
-class NodePlan: ...
-class SearchReport: ...
-class TenstorrentReport: ...
-class TtnnSettings: ...
-
+# What these return has the name and the fields of a record in _results.py.
 def quantize(
     model: _Path,
     output: _Path,
     plan: str,
     calib: Data | None,
     eval: Data | None,
-    threads: int,
-    progress: _Progress,
-    target: str,
-    report: _Path | None,
-    checkpoint: _Path | None,
     budget: Sequence[Budget],
     minimize: str,
+    target: str,
     save_plan: _Path | None,
+    report: _Path | None,
+    checkpoint: _Path | None,
+    threads: int,
     memory_limit: int,
+    progress: _Progress,
     /,
 ) -> object: ...
 def compare(
     reference: _Path,
     other: _Path,
     data: Data,
-    threads: int,
-    progress: _Progress,
     report: _Path | None,
+    threads: int,
     memory_limit: int,
+    progress: _Progress,
     /,
 ) -> object: ...
 def inspect(model: _Path, plan: str, target: str, /) -> object: ...

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Callable
 
 from . import _core
+from ._budget import Budget, BudgetNotMet, to_budgets
 from ._data import Data, ImageOptions, to_data
-from ._results import Comparison, FormatInfo, ModelSummary, PlanInfo, Report, copy_record
-from ._search import Budget, BudgetNotMet, copy_findings, to_budgets
-from ._session import StrPath, memory_limit_bytes
+from ._results import Comparison, FormatInfo, ModelSummary, PlanInfo, Report, Verdict, copy_record
+from ._session import StrPath, memory_limit_bytes, name_or_path
 
 Progress = Callable[[str, int, int], object]
 
@@ -23,8 +22,8 @@ def quantize(
     calib: Data | None = None,
     eval: Data | None = None,
     budget: Budget | None = None,
-    minimize: str = "",
-    target: StrPath = "",
+    minimize: str | None = None,
+    target: StrPath | None = None,
     save_plan: StrPath | None = None,
     report: StrPath | None = None,
     checkpoint: StrPath | None = None,
@@ -57,28 +56,26 @@ def quantize(
         progress: called with (stage, done, total), where total is 0 if it is not known.
             An exception from it cancels the job.
     """
-    if plan is not None and budget is not None:
-        raise _core.Error("give a plan to apply or a budget to search for, not both")
     try:
         native = _core.quantize(
             model,
             output,
-            "int8" if plan is None else os.fspath(plan),
+            name_or_path(plan),
             None if calib is None else to_data(calib, images),
             None if eval is None else to_data(eval, images),
-            threads,
-            progress,
-            os.fspath(target),
+            to_budgets(budget),
+            minimize or "",
+            name_or_path(target),
+            save_plan,
             report,
             checkpoint,
-            to_budgets(budget),
-            minimize,
-            save_plan,
+            threads,
             memory_limit_bytes(memory_limit),
+            progress,
         )
     except _core.BudgetNotMet as refusal:
         message, best, layers = refusal.args
-        raise BudgetNotMet(message, copy_findings(best), layers) from None
+        raise BudgetNotMet(message, [copy_record(Verdict, each) for each in best], layers) from None
     result = copy_record(Report, native)
     for message in result.warnings:
         warnings.warn(message, stacklevel=2)
@@ -98,13 +95,13 @@ def compare(
 ) -> Comparison:
     """Runs both models on `data`, with `reference` as the truth. The arguments are as for `quantize`."""
     limit = memory_limit_bytes(memory_limit)
-    native = _core.compare(reference, other, to_data(data, images), threads, progress, report, limit)
+    native = _core.compare(reference, other, to_data(data, images), report, threads, limit, progress)
     return copy_record(Comparison, native)
 
 
-def inspect(model: StrPath, *, plan: StrPath | None = None, target: StrPath = "") -> ModelSummary:
+def inspect(model: StrPath, *, plan: StrPath | None = None, target: StrPath | None = None) -> ModelSummary:
     """Describes a model without running it and, given a plan, what that would do to each layer."""
-    native = _core.inspect(model, "" if plan is None else os.fspath(plan), os.fspath(target))
+    native = _core.inspect(model, name_or_path(plan), name_or_path(target))
     return copy_record(ModelSummary, native)
 
 

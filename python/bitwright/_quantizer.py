@@ -32,7 +32,7 @@ class MissingMethodError(_core.Error, NotImplementedError):
     """A quantizer of the user's lacks a method that is needed."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DelayedScaling:
     """A tensor's scale comes from the maxima of earlier steps, not from its own.
 

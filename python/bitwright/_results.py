@@ -1,16 +1,53 @@
-"""What quantize, compare and inspect return: plain records, with the fields that `--json` prints."""
+"""What the library returns: plain records, with the fields that `--json` prints.
+
+Fields have no positions, so that a record can gain one.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import TypeVar
 
 from . import _core
-from ._search import SearchReport, copy_findings
-from ._session import ValueInfo, describe
+
+# Other types are spelled as NumPy spells them, less the underscore.
+_ONNX_TYPE_NAMES = {
+    "float32": "float",
+    "float64": "double",
+    "float4_e2m1fn": "float4e2m1",
+    "float8_e8m0fnu": "float8e8m0",
+}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class ValueInfo:
+    """A model's input or output, as ONNX Runtime describes it."""
+
+    name: str
+    type: str
+    """For example "tensor(float)"."""
+    shape: list[int | str | None]
+    """A free axis is its name, or None."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryStats:
+    """The process's memory, and what one session has done to stay within its limit."""
+
+    resident_bytes: int
+    """Of the whole process, mapped pages included."""
+    peak_bytes: int
+    """The most since the process began."""
+    limit_bytes: int | None
+    free_bytes: int | None
+    """Under the limit."""
+    evictions: int
+    """How often a layer's weights were dropped."""
+    reloads: int
+    """How often they were made again."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Accuracy:
     """How near one tensor is to its reference, over all samples."""
 
@@ -26,7 +63,7 @@ class Accuracy:
     """Agreement of the largest entry, for outputs of shape [samples, classes]."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LayerPlan:
     """What a plan does with one layer."""
 
@@ -42,7 +79,7 @@ class LayerPlan:
     """Why the weights stay float, if they do."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class NodePlan:
     """What a plan does with one node of the simplified graph."""
 
@@ -55,7 +92,7 @@ class NodePlan:
     """The conditions that failed, of the patterns that did not take it."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TtnnSettings:
     """One layer's settings, in ttnn's own terms. docs/tenstorrent.md describes the fields."""
 
@@ -72,8 +109,8 @@ class TtnnSettings:
     emulation: str
 
 
-@dataclass(frozen=True)
-class Cost:
+@dataclass(frozen=True, kw_only=True)
+class TenstorrentEstimate:
     """What a layer, or a whole model, is estimated to cost on a card. Nothing here was measured."""
 
     name: str
@@ -84,18 +121,106 @@ class Cost:
     free_bytes: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TenstorrentReport:
     """What a plan that uses Tenstorrent's matrix engine means for a card."""
 
     notes: list[str]
     settings: dict[str, TtnnSettings]
     """By PyTorch module name."""
-    estimate: Cost
-    layer_estimates: list[Cost]
+    estimate: TenstorrentEstimate
+    layer_estimates: list[TenstorrentEstimate]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    """One budget on one output, as the written file met it on samples that the search set aside."""
+
+    metric: str
+    output: str
+    """Empty for a function."""
+    budget: float
+    value: float
+    low: float
+    """With `high`, the ends of a 95% confidence interval."""
+    high: float
+    met: bool
+    """By `value`."""
+    certain: bool
+    """By the whole interval."""
+
+    def __str__(self) -> str:
+        place = f" on {self.output}" if self.output else ""
+        interval = f"95% interval {self.low:.6g} to {self.high:.6g}"
+        return f"{self.metric}{place}: {self.value:.6g} ({interval}), for a budget of {self.budget}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanPoint:
+    """A whole plan that the search ran, on its selection samples."""
+
+    name: str
+    """A fixed plan's; empty for one that the search made."""
+    cost: float
+    values: list[float]
+    """One for each verdict."""
+    samples: int
+    meets: bool
+    """Every budget, with the margin that fresh data needs."""
+    chosen: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class FormatEffect:
+    """One layer in one format, with every other layer in float."""
+
+    format: str
+    """The candidate's name, and any algorithms after a "+"."""
+    cost: float
+    layer_sqnr: float
+    """In dB, at the layer's own result."""
+    sqnr: float
+    """In dB, at the worst of the judged outputs."""
+    share: float
+    """Of the tightest budget, which 1 would use up."""
+    measured: bool
+    """If not, `sqnr` and `share` are scaled from another format's."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerSensitivity:
+    name: str
+    pattern: str
+    formats: list[FormatEffect]
+    chosen: int | None
+    """Its place in `formats`. None if a fixed plan won, and gives the layer a format that is not there."""
+    bytes: float
+    seconds: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchReport:
+    """What a search found. A cost is in `cost_unit`."""
+
+    target: str
+    minimize: str
+    cost_unit: str
+    cost: float
+    """Predicted, for the chosen plan."""
+    float_cost: float
+    timed_shapes: dict[str, list[int]]
+    """Of the inputs that a latency is for; empty by size."""
+    verdicts: list[Verdict]
+    selection_samples: int
+    attempts: int
+    """How many files were judged. After a miss a safer plan is written, and the intervals are widened."""
+    curve: list[PlanPoint]
+    layers: list[LayerSensitivity]
+    plan: str
+    """The TOML that `save_plan` gets."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """The result of `quantize`. Accuracy comes from loading the written file and running it."""
 
@@ -128,7 +253,7 @@ class Report:
         return "\n".join(lines)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Comparison:
     samples: int
     outputs: list[Accuracy]
@@ -137,7 +262,7 @@ class Comparison:
     warnings: list[str]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LayerRole:
     """A linear layer or an attention of a transformer."""
 
@@ -149,7 +274,7 @@ class LayerRole:
     """Why it does not."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelSummary:
     producer: str
     opset: int
@@ -173,14 +298,14 @@ class ModelSummary:
     warnings: list[str]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PlanInfo:
     name: str
     description: str
     toml: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class FormatInfo:
     name: str
     bits: float
@@ -188,50 +313,27 @@ class FormatInfo:
     description: str
 
 
-Record = TypeVar(
-    "Record",
-    Accuracy,
-    LayerPlan,
-    LayerRole,
-    NodePlan,
-    Report,
-    Comparison,
-    ModelSummary,
-    PlanInfo,
-    FormatInfo,
-    TtnnSettings,
-    Cost,
-    TenstorrentReport,
-)
+_Record = TypeVar("_Record")
 
 
-def copy_record(kind: type[Record], native: object) -> Record:
-    """Copies the native record that has the same fields."""
-    return kind(**{field.name: _copy_field(getattr(native, field.name)) for field in fields(kind)})
+def describe(value: _core.ValueInfo) -> ValueInfo:
+    element = _ONNX_TYPE_NAMES.get(value.dtype, value.dtype.replace("_", ""))
+    return ValueInfo(name=value.name, type=f"tensor({element})", shape=value.shape)
 
 
-def _copy_field(value: object) -> Any:
+def copy_record(kind: type[_Record], native: object) -> _Record:
+    """Copies the native record that has the same name and fields."""
+    return kind(**{name: _copy_field(getattr(native, name)) for name in kind.__annotations__})
+
+
+def _copy_field(value: object) -> object:
     match value:
         case list():
             return [_copy_field(item) for item in value]
         case dict():
             return {key: _copy_field(item) for key, item in value.items()}
-        case _core.TtnnSettings():
-            return copy_record(TtnnSettings, value)
-        case _core.Cost():
-            return copy_record(Cost, value)
-        case _core.TenstorrentReport():
-            return copy_record(TenstorrentReport, value)
-        case _core.SearchReport():
-            return copy_findings(value)
-        case _core.Accuracy():
-            return copy_record(Accuracy, value)
-        case _core.LayerPlan():
-            return copy_record(LayerPlan, value)
-        case _core.LayerRole():
-            return copy_record(LayerRole, value)
-        case _core.NodePlan():
-            return copy_record(NodePlan, value)
         case _core.ValueInfo():
             return describe(value)
-    return value
+        case None | str() | int() | float():
+            return value
+    return copy_record(globals()[type(value).__name__], value)

@@ -8,48 +8,12 @@ import tempfile
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
 
 from . import _core
 from ._arrays import Array, to_array, to_tensors
+from ._results import MemoryStats, ValueInfo, copy_record, describe
 
 StrPath = str | os.PathLike[str]
-
-# Other types are spelled as NumPy spells them, less the underscore.
-_ONNX_TYPE_NAMES = {
-    "float32": "float",
-    "float64": "double",
-    "float4_e2m1fn": "float4e2m1",
-    "float8_e8m0fnu": "float8e8m0",
-}
-
-
-@dataclass(frozen=True)
-class ValueInfo:
-    """A model's input or output, as ONNX Runtime describes it."""
-
-    name: str
-    type: str
-    """For example "tensor(float)"."""
-    shape: list[int | str | None]
-    """A free axis is its name, or None."""
-
-
-@dataclass(frozen=True)
-class MemoryStats:
-    """The process's memory, and what one session has done to stay within its limit."""
-
-    resident_bytes: int
-    """Of the whole process, mapped pages included."""
-    peak_bytes: int
-    """The most since the process began."""
-    limit_bytes: int | None
-    free_bytes: int | None
-    """Under the limit."""
-    evictions: int
-    """How often a layer's weights were dropped."""
-    reloads: int
-    """How often they were made again."""
 
 
 def memory_limit_bytes(limit: int | str | None) -> int:
@@ -61,13 +25,9 @@ def memory_limit_bytes(limit: int | str | None) -> int:
     return _core.parse_memory_size(str(limit))
 
 
-def describe(value: _core.ValueInfo) -> ValueInfo:
-    element = _ONNX_TYPE_NAMES.get(value.dtype, value.dtype.replace("_", ""))
-    return ValueInfo(value.name, f"tensor({element})", value.shape)
-
-
-def _plan_name(plan: StrPath | None) -> str:
-    return "" if plan is None else os.fspath(plan)
+def name_or_path(value: StrPath | None) -> str:
+    """The library's form of a plan or a target, in which "" is none."""
+    return "" if value is None else os.fspath(value)
 
 
 def _store_serialized(model: bytes, owner: object) -> str:
@@ -102,7 +62,9 @@ class Session:
         load: bool = True,
     ) -> None:
         path = _store_serialized(model, self) if isinstance(model, bytes) else model
-        self._session = _core.Session(path, threads, _plan_name(plan), memory_limit_bytes(memory_limit), load)
+        self._session = _core.Session(
+            path, threads, name_or_path(plan), memory_limit_bytes(memory_limit), load
+        )
         self._input_dtypes = {value.name: value.dtype for value in self._session.get_inputs()}
         self._report_plan()
 
@@ -147,7 +109,7 @@ class Session:
 
         A session that is not loaded stays so. After an error it is as it was.
         """
-        self._session.set_plan(_plan_name(plan))
+        self._session.set_plan(name_or_path(plan))
         self._report_plan()
 
     @property
@@ -156,5 +118,4 @@ class Session:
         return self._session.plan_summary()
 
     def memory_stats(self) -> MemoryStats:
-        stats = self._session.memory_stats()
-        return MemoryStats(*(getattr(stats, field.name) for field in fields(MemoryStats)))
+        return copy_record(MemoryStats, self._session.memory_stats())

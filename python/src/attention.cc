@@ -9,18 +9,18 @@ void bind_attention(nb::module_& module) {
       .value("heads", AttentionLayout::heads)
       .value("merged", AttentionLayout::merged)
       .value("split", AttentionLayout::split);
-  nb::class_<AttentionSettings>(module, "AttentionSettings")
+  nb::class_<AttentionOptions>(module, "AttentionOptions")
       .def(nb::init<std::optional<TensorView>, std::optional<float>, bool, AttentionLayout>(),
            nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg());
   module.def(
       "attention",
-      [](const TensorView& q, const TensorView& k, const TensorView& v, const AttentionSettings& settings) {
-        return attention(q, k, v, settings);
+      [](const TensorView& q, const TensorView& k, const TensorView& v, const AttentionOptions& options) {
+        return attention(q, k, v, options);
       },
       ReleaseGil());
   module.def("attention_support", [](const TensorView& q, const TensorView& k, const TensorView& v,
-                                     const AttentionSettings& settings) {
-    const Support support = attention.supported(q, k, v, settings);
+                                     const AttentionOptions& options) {
+    const AttentionSupport support = attention.supported(q, k, v, options);
     return std::pair(support.ok, support.reason);
   });
 }

@@ -17,12 +17,16 @@ namespace nb = nanobind;
 
 using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 
+/// For messages and names, which may quote bytes that are not UTF-8.
+nb::object decoded(const char* bytes);
+
 /// The type that NumPy or ml_dtypes calls `name`.
 DType dtype_named(const std::string& name);
 
 void bind_attention(nb::module_& module);
 void bind_jobs(nb::module_& module);
 void bind_quantizer(nb::module_& module);
+void bind_results(nb::module_& module);
 void bind_search(nb::module_& module);
 
 }  // namespace bitwright::python

@@ -3,20 +3,18 @@
 #include <cstring>
 
 #include "bindings.h"
+#include "bitwright/detail/arguments.h"
 
 namespace bitwright::python {
 namespace {
 
 using Bytes = nb::ndarray<const std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
-/// A message may quote a path or a name that is not UTF-8.
 void translate_error(const std::exception_ptr& exception, void* type) {
   try {
     std::rethrow_exception(exception);
   } catch (const Error& error) {
-    const char* const what = error.what();
-    const nb::object message = nb::steal(PyUnicode_DecodeUTF8(what, std::strlen(what), "backslashreplace"));
-    PyErr_SetObject(static_cast<PyObject*>(type), message.ptr());
+    PyErr_SetObject(static_cast<PyObject*>(type), decoded(error.what()).ptr());
   }
 }
 
@@ -93,14 +91,7 @@ void open_session(Session* self, const std::filesystem::path& model, int threads
 }
 
 void bind_session(nb::module_& module) {
-  nb::class_<MemoryStats>(module, "MemoryStats")
-      .def_ro("resident_bytes", &MemoryStats::resident_bytes)
-      .def_ro("peak_bytes", &MemoryStats::peak_bytes)
-      .def_ro("limit_bytes", &MemoryStats::limit_bytes)
-      .def_ro("free_bytes", &MemoryStats::free_bytes)
-      .def_ro("evictions", &MemoryStats::evictions)
-      .def_ro("reloads", &MemoryStats::reloads);
-  module.def("parse_memory_size", [](const std::string& size) { return parse_memory_size(size); });
+  module.def("parse_memory_size", [](const std::string& size) { return detail::parse_memory_size(size); });
   nb::class_<Session>(module, "Session")
       .def("__init__", open_session, ReleaseGil())
       .def("get_inputs", &Session::get_inputs, nb::rv_policy::copy)
@@ -120,6 +111,10 @@ void bind_session(nb::module_& module) {
 
 }  // namespace
 
+nb::object decoded(const char* bytes) {
+  return nb::steal(PyUnicode_DecodeUTF8(bytes, std::strlen(bytes), "backslashreplace"));
+}
+
 DType dtype_named(const std::string& name) {
   for (int code = 0; code <= static_cast<int>(DType::i2); ++code) {
     const auto dtype = static_cast<DType>(code);
@@ -137,6 +132,7 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(translate_error, error.ptr());
   bind_tensor(module);
   bind_session(module);
+  bind_results(module);
   bind_search(module);
   bind_jobs(module);
   bind_quantizer(module);

@@ -43,11 +43,11 @@ void check_attention_operands(const TensorView& q, const TensorView& k, const Te
     fail("the heads of q must be a multiple of those of k, but {}", shapes);
 }
 
-void check_attention_settings(const AttentionSettings& settings, const Shape& scores) {
-  if (settings.scale && !std::isfinite(*settings.scale))
-    fail("the scale must be finite; found {}", *settings.scale);
-  if (!settings.mask) return;
-  const TensorView& mask = *settings.mask;
+void check_attention_options(const AttentionOptions& options, const Shape& scores) {
+  if (options.scale && !std::isfinite(*options.scale))
+    fail("the scale must be finite; found {}", *options.scale);
+  if (!options.mask) return;
+  const TensorView& mask = *options.mask;
   if (mask.dtype != DType::f32 && mask.dtype != DType::bf16 && mask.dtype != DType::boolean)
     fail("a mask must be float32 or bfloat16, to be added, or boolean; found {}", dtype_name(mask.dtype));
   if (!mask.strides.empty() && mask.strides.size() != mask.shape.size())
@@ -60,9 +60,9 @@ void check_attention_settings(const AttentionSettings& settings, const Shape& sc
 }
 
 void check_attention(const TensorView& q, const TensorView& k, const TensorView& v,
-                     const AttentionSettings& settings) {
+                     const AttentionOptions& options) {
   check_attention_operands(q, k, v);
-  check_attention_settings(settings, joined({sub_shape(q.shape, 0, kSize), {k.shape[kLength]}}));
+  check_attention_options(options, joined({sub_shape(q.shape, 0, kSize), {k.shape[kLength]}}));
 }
 
 // Memory for results and scratch. Fresh pages would cost a tenth of a short attention's time.
@@ -75,15 +75,15 @@ std::shared_ptr<std::byte> recycled(std::size_t bytes) {
 class AttentionCall {
  public:
   AttentionCall(const TensorView& q, const TensorView& k, const TensorView& v,
-                const AttentionSettings& settings)
+                const AttentionOptions& options)
       : q_(q),
         k_(k),
         v_(v),
-        settings_(settings),
+        options_(options),
         q_strides_(four_strides(q)),
         k_strides_(four_strides(k)),
         v_strides_(four_strides(v)),
-        mask_strides_(settings.mask ? four_strides(*settings.mask) : Shape(kAttentionRank, 0)),
+        mask_strides_(options.mask ? four_strides(*options.mask) : Shape(kAttentionRank, 0)),
         size_{q.shape[kBatch] * q.shape[kHeads], q.shape[kLength], k.shape[kLength], q.shape[kSize],
               v.shape[kSize]},
         depth_(q.shape[kHeads] * size_.value_size) {}
@@ -93,16 +93,16 @@ class AttentionCall {
     if (result_.size() == 0) return result_;
     if (size_.key_size > 1 && q_strides_[kSize] != 1) make_queries_dense(pool);
     const Attention kernel(float_kernel(), size_, pool.threads());
-    kernel.run([&](Index i) { return head(i / q_.shape[kHeads], i % q_.shape[kHeads]); }, options(), pool,
-               recycled(kernel.scratch_bytes()).get());
+    kernel.run([&](Index i) { return head(i / q_.shape[kHeads], i % q_.shape[kHeads]); }, kernel_settings(),
+               pool, recycled(kernel.scratch_bytes()).get());
     return result_;
   }
 
  private:
   void allocate_result() {
-    const bool keeps_heads = settings_.output == AttentionLayout::heads;
-    const Index width = settings_.output == AttentionLayout::split ? split_width(depth_) : depth_;
-    if (settings_.output == AttentionLayout::split && depth_ == 0) fail("there are no values to split");
+    const bool keeps_heads = options_.output == AttentionLayout::heads;
+    const Index width = options_.output == AttentionLayout::split ? split_width(depth_) : depth_;
+    if (options_.output == AttentionLayout::split && depth_ == 0) fail("there are no values to split");
     const Shape shape = keeps_heads ? joined({sub_shape(q_.shape, 0, kSize), {size_.value_size}})
                                     : Shape{q_.shape[kBatch], size_.queries, width};
     result_strides_ =
@@ -118,11 +118,11 @@ class AttentionCall {
     q_strides_ = dense_strides(q_.shape);
   }
 
-  AttentionOptions options() const {
+  AttentionSettings kernel_settings() const {
     const float usual_scale = 1 / std::sqrt(static_cast<float>(std::max<Index>(size_.key_size, 1)));
-    AttentionOptions result{.scale = settings_.scale.value_or(usual_scale), .zero_masked_rows = true};
-    if (settings_.causal) result.causal_offset = size_.keys - size_.queries;
-    if (settings_.output == AttentionLayout::split) result.split_depth = depth_;
+    AttentionSettings result{.scale = options_.scale.value_or(usual_scale), .zero_masked_rows = true};
+    if (options_.causal) result.causal_offset = size_.keys - size_.queries;
+    if (options_.output == AttentionLayout::split) result.split_depth = depth_;
     return result;
   }
 
@@ -139,9 +139,9 @@ class AttentionCall {
         .output = {result_.bytes() + sizeof(float) * offset(result_strides_, number),
                    Index{sizeof(float)} * result_strides_[kLength]},
         .starts_rows = number == 0};
-    if (!settings_.mask) return result;
-    const DType dtype = settings_.mask->dtype;
-    const std::byte* const data = static_cast<const std::byte*>(settings_.mask->data) +
+    if (!options_.mask) return result;
+    const DType dtype = options_.mask->dtype;
+    const std::byte* const data = static_cast<const std::byte*>(options_.mask->data) +
                                   offset(mask_strides_, number) * (dtype_bits(dtype) / 8);
     (dtype == DType::boolean ? result.selection : result.mask) = {data, dtype, mask_strides_[kLength],
                                                                   mask_strides_[kSize]};
@@ -151,7 +151,7 @@ class AttentionCall {
   TensorView q_;
   const TensorView& k_;
   const TensorView& v_;
-  const AttentionSettings& settings_;
+  const AttentionOptions& options_;
   Shape q_strides_;
   Shape k_strides_;
   Shape v_strides_;
@@ -165,19 +165,20 @@ class AttentionCall {
 
 }  // namespace
 
-Tensor AttentionFunction::operator()(const TensorView& q, const TensorView& k, const TensorView& v,
-                                     const AttentionSettings& settings) const {
+Tensor detail::AttentionFunction::operator()(const TensorView& q, const TensorView& k, const TensorView& v,
+                                             const AttentionOptions& options) const {
   const FloatScope floats(Denormals::flushed);
   return with_context("attention", [&] {
-    check_attention(q, k, v, settings);
-    return AttentionCall(q, k, v, settings).run(shared_pool());
+    check_attention(q, k, v, options);
+    return AttentionCall(q, k, v, options).run(shared_pool());
   });
 }
 
-Support AttentionFunction::supported(const TensorView& q, const TensorView& k, const TensorView& v,
-                                     const AttentionSettings& settings) const {
+AttentionSupport detail::AttentionFunction::supported(const TensorView& q, const TensorView& k,
+                                                      const TensorView& v,
+                                                      const AttentionOptions& options) const {
   try {
-    check_attention(q, k, v, settings);
+    check_attention(q, k, v, options);
     return {};
   } catch (const Error& error) {
     return {false, error.what()};

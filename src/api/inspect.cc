@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/float_mode.h"
+#include "bitwright/detail/arguments.h"
 #include "io/onnx.h"
 #include "quantize/cadence_patterns.h"
 #include "quantize/card_report.h"
@@ -45,11 +46,12 @@ ModelSummary summarize(const Model& model) {
 
 }  // namespace
 
-ModelSummary inspect(const std::filesystem::path& model, const std::string& plan, const std::string& target) {
+ModelSummary inspect(const std::filesystem::path& model, const InspectOptions& options) {
   const FloatScope standard_floats;
-  if (plan.empty() && !target.empty()) fail("a target's estimate needs a plan");
-  const std::optional<Card> card = find_target(target);
-  const std::optional<Plan> rules = plan.empty() ? std::nullopt : std::optional(load_plan(plan));
+  if (options.plan.empty() && !options.target.empty()) fail("a target's estimate needs a plan");
+  const std::optional<Card> card = find_target(options.target);
+  const std::optional<Plan> rules =
+      options.plan.empty() ? std::nullopt : std::optional(load_plan(options.plan));
   return with_context(model.string(), [&] {
     Model loaded = read_onnx(model);
     ModelSummary summary = summarize(loaded);
@@ -77,7 +79,7 @@ ModelSummary inspect(const std::filesystem::path& model, const std::string& plan
 
 std::vector<PlanInfo> plans() { return built_in_plans(); }
 
-PlanInfo plan(const std::string& name) {
+PlanInfo detail::plan_named(const std::string& name) {
   std::vector<std::string> names;
   for (const PlanInfo& each : built_in_plans()) {
     if (each.name == name) return each;

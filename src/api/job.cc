@@ -223,11 +223,12 @@ class LastProgress {
 
 }  // namespace
 
-Report run_job(const std::filesystem::path& model, const std::filesystem::path& output,
-               const QuantizeOptions& options, FunctionRef<Report(const QuantizeOptions&, Trials&)> work) {
+Report run_job(detail::Cluster* cluster, const std::filesystem::path& model,
+               const std::filesystem::path& output, const QuantizeOptions& options,
+               FunctionRef<Report(const QuantizeOptions&, Trials&)> work) {
   const FloatScope standard_floats;
   LastProgress last(options.progress);
-  Ranks ranks(options.cluster, [&] { last.repeat(); });
+  Ranks ranks(cluster, [&] { last.repeat(); });
   QuantizeOptions own = options;
   own.progress = [&](std::string_view stage, Index done, Index total) {
     ranks.check();

@@ -9,7 +9,8 @@ namespace bitwright {
 /// Refuses files that cannot be written, and ranks or a checkpoint that saw another model, other data or
 /// other options. Then calls `work`, which must use the options that it is given, and call `Ranks::disband`
 /// before it writes. A rank other than 0 gets an empty report.
-Report run_job(const std::filesystem::path& model, const std::filesystem::path& output,
-               const QuantizeOptions& options, FunctionRef<Report(const QuantizeOptions&, Trials&)> work);
+Report run_job(detail::Cluster* cluster, const std::filesystem::path& model,
+               const std::filesystem::path& output, const QuantizeOptions& options,
+               FunctionRef<Report(const QuantizeOptions&, Trials&)> work);
 
 }  // namespace bitwright

@@ -24,38 +24,38 @@ GemmLayout layout_of(GemmType type) {
   return {"wgrad", "dy[M, N] and x[M, K]", Copy::columnwise, Copy::columnwise};
 }
 
-TensorType result_type(const QuantizedTensor& a, const QuantizedTensor& b, const GemmParameters& parameters) {
-  const GemmLayout layout = layout_of(parameters.gemm_type);
+TensorType result_type(const QuantizedTensor& a, const QuantizedTensor& b, const GemmOptions& options) {
+  const GemmLayout layout = layout_of(options.gemm_type);
   const MatrixSize left = size_of_copy(a.shape, layout.a);
   const MatrixSize right = size_of_copy(b.shape, layout.b);
   if (left.columns != right.columns) {
     fail("{} sums over {} values of the first operand {} but {} of the second {}; pass {}", layout.name,
          left.columns, to_string(a.shape), right.columns, to_string(b.shape), layout.operands);
   }
-  TensorType type{parameters.out_dtype.value_or(parameters.out ? parameters.out->dtype() : a.dtype),
+  TensorType type{options.out_dtype.value_or(options.out ? options.out->dtype() : a.dtype),
                   {left.rows, right.rows}};
   require_float_type(type.dtype, "the result");
-  if (parameters.gemm_type == GemmType::fprop && !a.shape.empty()) {
+  if (options.gemm_type == GemmType::fprop && !a.shape.empty()) {
     type.shape = a.shape;
     type.shape.back() = right.rows;
   }
   return type;
 }
 
-void check_accumulate(const GemmParameters& parameters) {
-  if (parameters.accumulate && !parameters.out) fail("accumulate needs an array to add to; pass out");
+void check_accumulate(const GemmOptions& options) {
+  if (options.accumulate && !options.out) fail("accumulate needs an array to add to; pass out");
 }
 
-void check_parameters(const GemmParameters& parameters, const TensorType& result) {
-  check_accumulate(parameters);
-  if (const std::optional<Tensor>& bias = parameters.bias) {
-    if (parameters.gemm_type != GemmType::fprop) fail("only fprop adds a bias; pass none");
+void check_gemm_options(const GemmOptions& options, const TensorType& result) {
+  check_accumulate(options);
+  if (const std::optional<Tensor>& bias = options.bias) {
+    if (options.gemm_type != GemmType::fprop) fail("only fprop adds a bias; pass none");
     require_float_type(bias->dtype(), "the bias");
     if (size_of_copy(bias->shape()) != MatrixSize{1, result.shape.back()}) {
       fail("the bias has shape {}; pass one of shape [{}]", to_string(bias->shape()), result.shape.back());
     }
   }
-  if (const std::optional<Tensor>& out = parameters.out) {
+  if (const std::optional<Tensor>& out = options.out) {
     if (size_of_copy(out->shape()) != size_of_copy(result.shape)) {
       fail("out has shape {}; pass one of shape {}", to_string(out->shape()), to_string(result.shape));
     }
@@ -129,49 +129,47 @@ struct NarrowEnding {
   }
 };
 
-NarrowEnding narrow_ending(const Format& format, DType dtype, const float* bias,
-                           const GemmParameters& parameters) {
+NarrowEnding narrow_ending(const Format& format, DType dtype, const float* bias, const GemmOptions& options) {
   const bool is_fp8 = format.element.is_float() && format.element.bits == 8;
-  const bool has_float_bias = parameters.bias && parameters.bias->dtype() == DType::f32;
-  return {dtype, bias, parameters.accumulate, is_fp8 && !format.has_blocks() && has_float_bias, is_fp8};
+  const bool has_float_bias = options.bias && options.bias->dtype() == DType::f32;
+  return {dtype, bias, options.accumulate, is_fp8 && !format.has_blocks() && has_float_bias, is_fp8};
 }
 
-Tensor builtin_qgemm(const QuantizedTensor& a, const QuantizedTensor& b, const GemmParameters& parameters) {
+Tensor builtin_qgemm(const QuantizedTensor& a, const QuantizedTensor& b, const GemmOptions& options) {
   const FloatScope standard_floats;
-  const TensorType type = result_type(a, b, parameters);
-  check_parameters(parameters, type);
-  const auto [left, right] = read_operands(a, b, parameters.gemm_type);
-  Tensor out = parameters.out ? *parameters.out : recycled_tensor(type.dtype, type.shape);
+  const TensorType type = result_type(a, b, options);
+  check_gemm_options(options, type);
+  const auto [left, right] = read_operands(a, b, options.gemm_type);
+  Tensor out = options.out ? *options.out : recycled_tensor(type.dtype, type.shape);
   if (out.size() == 0) return out;
   // A copy, since the bias may lie within `out`.
-  const Tensor widened_bias =
-      parameters.bias ? converted_floats(*parameters.bias, DType::f32).clone() : Tensor();
-  const float* const bias = parameters.bias ? widened_bias.values<float>().data() : nullptr;
+  const Tensor widened_bias = options.bias ? converted_floats(*options.bias, DType::f32).clone() : Tensor();
+  const float* const bias = options.bias ? widened_bias.values<float>().data() : nullptr;
   const Index stride = right.rows;
   if (type.dtype == DType::f32) {
-    multiply_encoded(left, right, parameters.use_split_accumulator,
+    multiply_encoded(left, right, options.use_split_accumulator,
                      {.bias = bias,
-                      .residual = {parameters.accumulate ? out.bytes() : nullptr, stride},
+                      .residual = {options.accumulate ? out.bytes() : nullptr, stride},
                       .output = {out.bytes(), stride}});
     return out;
   }
   Tensor sums = recycled_tensor(DType::f32, {left.rows, right.rows});
-  multiply_encoded(left, right, parameters.use_split_accumulator, {.output = {sums.bytes(), stride}});
-  narrow_ending(left.format, type.dtype, bias, parameters).finish(sums, out);
+  multiply_encoded(left, right, options.use_split_accumulator, {.output = {sums.bytes(), stride}});
+  narrow_ending(left.format, type.dtype, bias, options).finish(sums, out);
   return out;
 }
 
 }  // namespace
 
 Tensor Quantizer::qgemm(const QuantizedTensor& a, const QuantizedTensor& b,
-                        const GemmParameters& parameters) const {
-  return builtin_qgemm(a, b, parameters);
+                        const GemmOptions& options) const {
+  return builtin_qgemm(a, b, options);
 }
 
-Tensor qgemm(const QuantizedTensor& a, const QuantizedTensor& b, const GemmParameters& parameters) {
-  check_accumulate(parameters);
+Tensor qgemm(const QuantizedTensor& a, const QuantizedTensor& b, const GemmOptions& options) {
+  check_accumulate(options);
   const std::shared_ptr<Quantizer>& quantizer = a.quantizer ? a.quantizer : b.quantizer;
-  return quantizer ? quantizer->qgemm(a, b, parameters) : builtin_qgemm(a, b, parameters);
+  return quantizer ? quantizer->qgemm(a, b, options) : builtin_qgemm(a, b, options);
 }
 
 }  // namespace bitwright

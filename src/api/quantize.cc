@@ -386,14 +386,21 @@ class Quantization {
 
 }  // namespace
 
-Report quantize(const std::filesystem::path& model, const std::filesystem::path& output,
-                const QuantizeOptions& options) {
+Report detail::quantize_as_rank(Cluster* cluster, const std::filesystem::path& model,
+                                const std::filesystem::path& output, const QuantizeOptions& options) {
   const FloatScope standard_floats;
   const MemoryLimit limit(options.memory_limit);
   check_search_options(options);
-  return run_job(model, output, options, [&](const QuantizeOptions& own, Trials& trials) {
+  QuantizeOptions resolved = options;
+  if (options.plan.empty() && options.budget.empty()) resolved.plan = "int8";
+  return run_job(cluster, model, output, resolved, [&](const QuantizeOptions& own, Trials& trials) {
     return Quantization(model, own, trials).write(output);
   });
+}
+
+Report quantize(const std::filesystem::path& model, const std::filesystem::path& output,
+                const QuantizeOptions& options) {
+  return detail::quantize_as_rank(nullptr, model, output, options);
 }
 
 }  // namespace bitwright

@@ -220,9 +220,9 @@ void Session::run_into(const TensorMap& inputs, TensorMap& outputs) const {
   state_->with_engine(&inputs, [&](const Engine& engine) { engine.run(inputs, outputs); });
 }
 
-std::vector<StepTime> Session::profile(const TensorMap& inputs, int runs) const {
+std::vector<StepTime> detail::Profiler::run(const Session& session, const TensorMap& inputs, int runs) {
   std::vector<StepTime> times;
-  state_->with_engine(&inputs, [&](const Engine& engine) { times = engine.profile(inputs, runs); });
+  session.state_->with_engine(&inputs, [&](const Engine& engine) { times = engine.profile(inputs, runs); });
   return times;
 }
 

@@ -6,11 +6,11 @@
 
 #include "base/error.h"
 #include "base/memory_limit.h"
-#include "bitwright/memory.h"
+#include "bitwright/detail/arguments.h"
 
 namespace bitwright {
 
-std::uint64_t parse_memory_size(std::string_view size) {
+std::uint64_t detail::parse_memory_size(std::string_view size) {
   double number = 0;
   const char* const end = size.data() + size.size();
   const char* const rest =

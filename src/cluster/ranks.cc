@@ -16,7 +16,7 @@ void Backoff::sleep() {
   slept_microseconds_ += microseconds;
 }
 
-Ranks::Ranks(Cluster* cluster, std::function<void()> while_waiting)
+Ranks::Ranks(detail::Cluster* cluster, std::function<void()> while_waiting)
     : cluster_(cluster != nullptr && cluster->size() > 1 ? cluster : nullptr),
       while_waiting_(std::move(while_waiting)),
       arrived_(cluster_ != nullptr ? cluster_->size() : 0) {}
@@ -66,7 +66,7 @@ void Ranks::send(int to, Kind kind, Bytes bytes) {
 }
 
 void Ranks::sort_arrivals() {
-  while (std::optional<Cluster::Message> message = cluster_->receive())
+  while (std::optional<detail::Cluster::Message> message = cluster_->receive())
     arrived_.at(message->from).push_back(std::move(message->bytes));
 }
 

@@ -6,7 +6,7 @@
 #include <functional>
 #include <optional>
 
-#include "bitwright/cluster.h"
+#include "bitwright/detail/cluster.h"
 #include "cluster/bytes.h"
 
 namespace bitwright {
@@ -15,7 +15,7 @@ class Ranks {
  public:
   Ranks() = default;
   /// `cluster` may be null. A rank that waits sleeps, and calls `while_waiting`, which may throw to cancel.
-  Ranks(Cluster* cluster, std::function<void()> while_waiting);
+  Ranks(detail::Cluster* cluster, std::function<void()> while_waiting);
   Ranks(const Ranks&) = delete;
   Ranks& operator=(const Ranks&) = delete;
 
@@ -53,7 +53,7 @@ class Ranks {
   std::optional<Bytes> poll(int from, Kind kind);
   Bytes await(int from, Kind kind);
 
-  Cluster* cluster_ = nullptr;
+  detail::Cluster* cluster_ = nullptr;
   std::function<void()> while_waiting_;
   std::vector<std::deque<Bytes>> arrived_;  // by sender
   bool in_trial_ = false;

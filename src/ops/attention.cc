@@ -196,13 +196,13 @@ class AttentionOp final : public Op {
             offset % split_width(spec_.split_depth) == 0};
   }
 
-  AttentionOptions options(const Call& call) const {
-    AttentionOptions result{.scale = spec_.scale,
-                            .zero_nan_rows = spec_.zero_nan_rows,
-                            .keeps_where_true = spec_.keeps_where_true,
-                            .selects_first = spec_.selects_first,
-                            .code_scaling = spec_.output_scaling,
-                            .split_depth = spec_.split_depth};
+  AttentionSettings options(const Call& call) const {
+    AttentionSettings result{.scale = spec_.scale,
+                             .zero_nan_rows = spec_.zero_nan_rows,
+                             .keeps_where_true = spec_.keeps_where_true,
+                             .selects_first = spec_.selects_first,
+                             .code_scaling = spec_.output_scaling,
+                             .split_depth = spec_.split_depth};
     for (const std::size_t factor : spec_.factors) result.scale *= *call.in<float>(factor);
     if (spec_.first_hidden) result.causal_offset = *call.in<Index>(*spec_.first_hidden) - 1;
     if (spec_.condition) result.fill = *call.in<float>(spec_.fill);

@@ -86,7 +86,7 @@ class CardReporter {
     const std::optional<TileWork> work = count_tile_work(annotation.layer, types_);
     if (!work) return unknown_.push_back(name);
     const CardCost cost = estimate_cost(card_, *work, annotation);
-    Cost& total = report_.estimate;
+    TenstorrentEstimate& total = report_.estimate;
     const Index moved = cost.weight_bytes + cost.activation_bytes;
     const Index allocated = total.weight_bytes + cost.activation_bytes;
     report_.layer_estimates.push_back(
@@ -97,7 +97,7 @@ class CardReporter {
   }
 
   TenstorrentReport finish(const std::string& inputs, std::vector<std::string>& warnings) && {
-    Cost& total = report_.estimate;
+    TenstorrentEstimate& total = report_.estimate;
     total.free_bytes = card_.memory - total.allocated_bytes;
     if (total.free_bytes < 0) {
       warnings.push_back(

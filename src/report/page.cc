@@ -141,7 +141,7 @@ PageJson page_json(const SearchReport& search) {
 
 PageJson page_json(const TenstorrentReport& card) {
   PageJson cycles = PageJson::array();
-  for (const Cost& layer : card.layer_estimates)
+  for (const TenstorrentEstimate& layer : card.layer_estimates)
     cycles.push_back({{"name", layer.name}, {"cycles", layer.cycles}});
   return {{"name", card.estimate.name},
           {"cycles", card.estimate.cycles},

@@ -2,7 +2,6 @@
 
 #include <mutex>
 
-#include "bitwright/session.h"
 #include "runtime/execution.h"
 
 namespace bitwright {

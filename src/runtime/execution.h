@@ -10,11 +10,12 @@
 #pragma once
 
 #include "base/memory.h"
+#include "bitwright/detail/profile.h"
 #include "runtime/program.h"
 
 namespace bitwright {
 
-struct StepTime;
+using detail::StepTime;
 
 class Execution {
  public:

@@ -14,7 +14,7 @@ bool picks_from_first_input(const std::string& op) { return op.starts_with("Gath
 }  // namespace
 
 void describe_work(const Program::Step& step, const Prepared& prepared, std::span<const Tensor* const> inputs,
-                   StepTime& record) {
+                   detail::StepTime& record) {
   if (!prepared.outputs.empty()) record.shape = prepared.outputs[0].shape;
   if (!prepared.run) return;  // a view moves nothing, and what control flow moves is not known here
   constexpr std::array kOperands = {"f32", "bf16", "int16", "int8"};  // by Work::Unit

@@ -12,7 +12,7 @@ namespace bitwright::testing {
 namespace {
 
 // Threads stand in for processes.
-class ThreadRank final : public Cluster {
+class ThreadRank final : public detail::Cluster {
  public:
   struct Mail {
     std::mutex mutex;

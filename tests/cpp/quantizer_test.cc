@@ -32,8 +32,8 @@ struct DequantizingKeeper : Keeper {
 struct TypeReporter : Quantizer {
   TypeReporter() : Quantizer("mxfp4") {}
   Tensor qgemm(const QuantizedTensor& /*a*/, const QuantizedTensor& /*b*/,
-               const GemmParameters& parameters) const override {
-    return Tensor::from<float>({1}, {static_cast<float>(parameters.gemm_type)});
+               const GemmOptions& options) const override {
+    return Tensor::from<float>({1}, {static_cast<float>(options.gemm_type)});
   }
 };
 

@@ -88,7 +88,7 @@ def test_bench(cli):
     result = parse(cli("bench", MODEL, "--profile", "--threads", 1, "--json"))
     assert (result["threads"], result["measured_on"]) == (1, "made-up inputs")
     assert 0 < result["best_ms"] <= result["median_ms"]
-    assert result["peak_memory_bytes"] > MODEL.stat().st_size
+    assert result["memory"]["peak_bytes"] > MODEL.stat().st_size
     assert result["steps"][-1]["shape"] == [1, 10]
     assert sum(row["steps"] for row in result["operators"]) == len(result["steps"])
     assert sum(row["ms"] for row in result["operators"]) == pytest.approx(

@@ -97,7 +97,9 @@ def test_fp8_vectors(case, split):
 def test_delayed_scaling_vectors(case):
     vectors = np.load(VECTORS / "fp8_delayed.npz")
     history, takes_max, margin, largest = vectors[f"{case}_config"].tolist()
-    delayed = bw.DelayedScaling(history, "max" if takes_max else "most_recent", margin)
+    delayed = bw.DelayedScaling(
+        history=history, amax_rule="max" if takes_max else "most_recent", margin=margin
+    )
     quantizer = bw.Quantizer({448: "fp8_e4m3", 57344: "fp8_e5m2"}[largest], delayed=delayed)
     scale = np.float32(1)
     for amax, expected in zip(vectors["amax"], vectors[f"{case}_encode"], strict=True):

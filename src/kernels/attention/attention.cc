@@ -87,7 +87,7 @@ class Attention::Task {
  public:
   // `next`, which may be null, is the head to prefetch.
   Task(const Attention& plan, const AttentionHead& head, const AttentionHead* next,
-       const AttentionOptions& options, const Workspace& space, Index first_query)
+       const AttentionSettings& options, const Workspace& space, Index first_query)
       : plan_(plan),
         kernel_(*plan.kernel_),
         size_(plan.size_),
@@ -304,7 +304,7 @@ class Attention::Task {
   const SoftmaxKernels& softmax_;
   const AttentionHead& head_;
   const AttentionHead* next_;
-  const AttentionOptions& options_;
+  const AttentionSettings& options_;
   Workspace space_;
   Index first_query_;
   Index rows_;
@@ -312,7 +312,7 @@ class Attention::Task {
   bool reads_in_place_;
 };
 
-void write_attention_row(const AttentionHead& head, const AttentionOptions& options, Index query,
+void write_attention_row(const AttentionHead& head, const AttentionSettings& options, Index query,
                          const float* results, Index n) {
   std::byte* const target = head.output.row(query);
   if (options.code_scaling) {
@@ -375,7 +375,7 @@ Attention::Workspace Attention::workspace(std::byte* scratch, int thread) const 
           start + layout_.narrow};
 }
 
-void Attention::run(FunctionRef<AttentionHead(Index)> head_at, const AttentionOptions& options,
+void Attention::run(FunctionRef<AttentionHead(Index)> head_at, const AttentionSettings& options,
                     ThreadPool& pool, std::byte* scratch) const {
   for (int thread = 0; thread < threads_; ++thread) *workspace(scratch, thread).packed = {};
   const bool prefetches = prefetching_pays(size_, key_block_, threads_);

@@ -57,7 +57,7 @@ struct AttentionHead {
   bool starts_rows = false;   ///< whether it is the first of the heads that share a split operand's rows
 };
 
-struct AttentionOptions {
+struct AttentionSettings {
   float scale = 1;
   bool zero_masked_rows = false;  ///< a query that sees no key gives zeros, and not NaN
   bool zero_nan_rows = false;     ///< so does any other whose softmax is NaN
@@ -74,7 +74,7 @@ struct AttentionOptions {
 };
 
 /// Writes one query's `n` results in the form that the options ask for.
-void write_attention_row(const AttentionHead& head, const AttentionOptions& options, Index query,
+void write_attention_row(const AttentionHead& head, const AttentionSettings& options, Index query,
                          const float* results, Index n);
 
 class Attention {
@@ -85,7 +85,7 @@ class Attention {
   Attention(const GemmKernel& kernel, AttentionSize size, int threads, const Format* narrow = nullptr);
 
   std::size_t scratch_bytes() const { return thread_bytes_ * threads_; }
-  void run(FunctionRef<AttentionHead(Index)> head, const AttentionOptions& options, ThreadPool& pool,
+  void run(FunctionRef<AttentionHead(Index)> head, const AttentionSettings& options, ThreadPool& pool,
            std::byte* scratch) const;
 
  private:

@@ -19,7 +19,7 @@ float addend_at(const MaskRows& mask, Index query, Index key) {
                               << 16);
 }
 
-bool is_kept(const AttentionHead& head, const AttentionOptions& options, Index query, Index key) {
+bool is_kept(const AttentionHead& head, const AttentionSettings& options, Index query, Index key) {
   return head.selection.data == nullptr ||
          (*head.selection.at(query, key) != std::byte{0}) == options.keeps_where_true;
 }
@@ -56,7 +56,7 @@ const float* addends_of(const MaskRows& mask, Index query, Index first, Index n,
   return buffer;
 }
 
-void select_scores(const AttentionHead& head, const AttentionOptions& options, Index query, Index first,
+void select_scores(const AttentionHead& head, const AttentionSettings& options, Index query, Index first,
                    Index n, ScoreTerms terms, float* scores, Isa isa) {
   if (head.selection.key_stride == 1) {
     return softmax_kernels(isa).select(reinterpret_cast<const std::uint8_t*>(head.selection.at(query, first)),
@@ -71,8 +71,8 @@ void select_scores(const AttentionHead& head, const AttentionOptions& options, I
 
 }  // namespace
 
-Index end_of_visible_keys(const AttentionHead& head, const AttentionOptions& options, Index query, Index keys,
-                          Isa isa) {
+Index end_of_visible_keys(const AttentionHead& head, const AttentionSettings& options, Index query,
+                          Index keys, Isa isa) {
   const Index causal_end =
       options.causal_offset ? std::clamp<Index>(query + *options.causal_offset + 1, 0, keys) : keys;
   const bool selects = head.selection.data != nullptr;
@@ -86,7 +86,7 @@ Index end_of_visible_keys(const AttentionHead& head, const AttentionOptions& opt
   return sees_one ? end : causal_end;
 }
 
-ScoreTerms apply_masks(const AttentionHead& head, const AttentionOptions& options, Index query, Index first,
+ScoreTerms apply_masks(const AttentionHead& head, const AttentionSettings& options, Index query, Index first,
                        Index n, float* scores, float* buffer, Isa isa) {
   const float* const addends = addends_of(head.mask, query, first, n, buffer, isa);
   if (head.selection.data == nullptr) return {options.scale, addends};

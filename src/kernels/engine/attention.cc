@@ -45,7 +45,7 @@ struct AttentionBuffers {
 // One head and one block of queries.
 class EngineAttention::Task {
  public:
-  Task(const EngineAttention& plan, const AttentionHead& head, const AttentionOptions& options,
+  Task(const EngineAttention& plan, const AttentionHead& head, const AttentionSettings& options,
        Index first_query, std::byte* scratch)
       : plan_(plan),
         size_(plan.size_),
@@ -154,7 +154,7 @@ class EngineAttention::Task {
   const AttentionSize& size_;
   Isa isa_;
   const AttentionHead& head_;
-  const AttentionOptions& options_;
+  const AttentionSettings& options_;
   Index first_query_;
   Index rows_;
   Format bf16_;
@@ -181,7 +181,7 @@ EngineAttention::EngineAttention(MatrixEngine engine, AttentionSize size, int th
       thread_bytes_(AttentionBuffers(*kernel_, scores_stride_, results_stride_).floats() * sizeof(float) +
                     engine_scratch_bytes(*kernel_, kBlockRows, std::max(scores_stride_, results_stride_))) {}
 
-void EngineAttention::run(FunctionRef<AttentionHead(Index)> head_at, const AttentionOptions& options,
+void EngineAttention::run(FunctionRef<AttentionHead(Index)> head_at, const AttentionSettings& options,
                           ThreadPool& pool, std::byte* scratch) const {
   const FloatScope keeps_denormals;
   const Index blocks = ceil_div(size_.queries, kBlockRows);

@@ -16,7 +16,7 @@ class EngineAttention {
   EngineAttention(MatrixEngine engine, AttentionSize size, int threads);
 
   std::size_t scratch_bytes() const { return thread_bytes_ * threads_; }
-  void run(FunctionRef<AttentionHead(Index)> head, const AttentionOptions& options, ThreadPool& pool,
+  void run(FunctionRef<AttentionHead(Index)> head, const AttentionSettings& options, ThreadPool& pool,
            std::byte* scratch) const;
 
  private:

@@ -105,8 +105,7 @@ void check_search_options(const QuantizeOptions& options) {
   }
   check_budgets(options.budget);
   objective_named(options.minimize);
-  if (options.plan != QuantizeOptions().plan)
-    fail("give a plan to apply or a budget to search for, not both");
+  if (!options.plan.empty()) fail("give a plan to apply or a budget to search for, not both");
   if (!options.calib) fail("a search needs samples; give some with --calib (about 100 is a good number)");
 }
 

@@ -1,13 +1,12 @@
-#include "bitwright/limits.h"
-
 #include <algorithm>
 #include <bit>
 
 #include "base/error.h"
+#include "bitwright/detail/profile.h"
 #include "kernels/bandwidth.h"
 #include "kernels/peaks.h"
 
-namespace bitwright {
+namespace bitwright::detail {
 namespace {
 
 constexpr double kSecondsForPeaks = 0.06;
@@ -40,13 +39,13 @@ class ReadRates {
 
 // A weight is read once in each run, so all the others pass through the caches before it is read again. A
 // step's activations were just written, or are about to be read.
-Limits measure_limits(const std::vector<StepTime>& steps, int threads) {
+MachineLimits measure_limits(const std::vector<StepTime>& steps, int threads) {
   ThreadPool pool(threads);
   const ComputePeaks peaks = measure_compute_peaks(pool, kSecondsForPeaks);
-  Limits limits{{{"f32", peaks.f32},
-                 {"bf16", std::max(peaks.bf16, peaks.f32)},
-                 {"int16", peaks.int16},
-                 {"int8", peaks.int8}}};
+  MachineLimits limits{{{"f32", peaks.f32},
+                        {"bf16", std::max(peaks.bf16, peaks.f32)},
+                        {"int16", peaks.int16},
+                        {"int8", peaks.int8}}};
   std::uint64_t weights = 0;
   std::uint64_t most_activations = 0;
   for (const StepTime& step : steps) {
@@ -69,4 +68,4 @@ Limits measure_limits(const std::vector<StepTime>& steps, int threads) {
   return limits;
 }
 
-}  // namespace bitwright
+}  // namespace bitwright::detail

@@ -1,9 +1,16 @@
+// Not for users: how `quantize` runs on several ranks.
 #pragma once
 
+#include <filesystem>
 #include <optional>
 #include <string>
 
 namespace bitwright {
+struct QuantizeOptions;
+struct Report;
+}  // namespace bitwright
+
+namespace bitwright::detail {
 
 /// Carries messages between processes that run one job together. The executable implements it with MPI.
 /// Calls may come from different threads, but never two at once.
@@ -30,4 +37,9 @@ class Cluster {
   virtual void finish() {}
 };
 
-}  // namespace bitwright
+/// `quantize`, as one of the ranks that make this same call. Only rank 0 writes and reports. With a null
+/// `cluster`, there is one rank.
+Report quantize_as_rank(Cluster* cluster, const std::filesystem::path& model,
+                        const std::filesystem::path& output, const QuantizeOptions& options);
+
+}  // namespace bitwright::detail
