@@ -1,129 +1,36 @@
 #include "bitwright/quantize.h"
 
 #include <algorithm>
-#include <cmath>
 
+#include "api/evaluation.h"
 #include "api/job.h"
+#include "api/kept_batches.h"
 #include "api/report_file.h"
 #include "base/file.h"
 #include "base/float_mode.h"
 #include "base/memory_limit.h"
 #include "io/onnx.h"
-#include "quantize/accuracy.h"
 #include "quantize/algorithms/tuner.h"
 #include "quantize/card_report.h"
 #include "quantize/convert.h"
 #include "quantize/export.h"
 #include "quantize/least_memory.h"
 #include "quantize/search/search.h"
-#include "quantize/stream/answers.h"
 #include "rewrite/import.h"
 #include "runtime/load.h"
 
 namespace bitwright {
 namespace {
 
-// Below this, in dB, an output keeps little of the float model's.
-constexpr double kPoorSqnr = 10;
-
 // Data may be readable only once, so the first few calibration batches are kept to measure accuracy on.
-class KeptBatches {
- public:
-  void offer(const Batch& batch) {
-    if (batches_.size() >= kMostBatches || bytes_ >= kMostBytes) return;
-    Batch& copy = batches_.emplace_back(batch);
-    for (auto& [name, array] : copy.arrays) {
-      array = array.clone();  // a generator may fill the same memory again
-      bytes_ += array.byte_size();
-    }
-  }
-  const std::vector<Batch>& batches() const { return batches_; }
-
- private:
-  static constexpr std::size_t kMostBatches = 32;
-  static constexpr std::size_t kMostBytes = 4 << 20;
-
-  std::vector<Batch> batches_;
-  std::size_t bytes_ = 0;
-};
-
-bool holds_nan(const TensorMap& outputs) {
-  return std::ranges::any_of(outputs, [](const auto& named) {
-    const Tensor& output = named.second;
-    return output.dtype() == DType::f32 &&
-           std::ranges::any_of(output.values<float>(), [](float x) { return !std::isfinite(x); });
-  });
-}
+constexpr std::size_t kMostKeptBatches = 32;
+constexpr std::size_t kMostKeptBytes = 4 << 20;
 
 bool is_quantized_node(const Node& node) {
   const std::string& op = node.op;
   return node.domain == kFileDomain || op == "DequantizeLinear" || op.ends_with("Integer") ||
          op.starts_with("QLinear");
 }
-
-// A decoder has an output for each cache, so of many only the worst is named.
-void warn_of_poor_outputs(std::vector<Accuracy> poor, Report& report) {
-  constexpr std::size_t kMostNamed = 3;
-  std::string others;
-  if (poor.size() > kMostNamed) {
-    others = text(", and {} more are under {} dB", poor.size() - 1, kPoorSqnr);
-    poor = {std::ranges::min(poor, {}, &Accuracy::sqnr)};
-  }
-  for (const Accuracy& output : poor) {
-    report.warnings.push_back(
-        text("output \"{}\" is at only {:.1f} dB on the {}{}; `compare` shows which layers lose most",
-             output.name, output.sqnr, report.measured_on, others));
-  }
-}
-
-// The float model and the written file, side by side.
-class Evaluation {
- public:
-  Evaluation(const Graph& source, Answers& reference, Answers& written)
-      : source_(source), reference_(reference), written_(written), meters_(source.outputs.size()) {}
-
-  void run_reference(const Batch& batch) {
-    const std::optional<std::string> suspicion = check_sample(batch);
-    with_context(batch.origin, [&] { reference_.run(batch, expected_); });
-    if (suspicion && holds_nan(expected_)) throw Error(*suspicion);
-  }
-
-  /// Follows `run_reference` on the same batch.
-  void run_written(const Batch& batch) {
-    with_context(batch.origin + ": the quantized model fails", [&] { written_.run(batch, found_); });
-    for (std::size_t i = 0; i < meters_.size(); ++i) {
-      const std::string& name = source_.outputs[i].name;
-      meters_[i].add(expected_.at(name), found_.at(name));
-    }
-    samples_ += sample_count(source_.inputs, batch);
-  }
-
-  const TensorMap& expected() const { return expected_; }
-  const TensorMap& found() const { return found_; }
-
-  void fill(Report& report) const {
-    report.evaluation_samples = samples_;
-    std::vector<Accuracy> poor;
-    for (std::size_t i = 0; i < meters_.size() && !meters_[i].is_empty(); ++i) {
-      const Accuracy& output = report.outputs.emplace_back(meters_[i].result(source_.outputs[i].name));
-      if (meters_[i].shapes_differed()) {
-        report.warnings.push_back(text("output \"{}\" differs in shape from the float model's", output.name));
-      } else if (output.sqnr < kPoorSqnr) {
-        poor.push_back(output);
-      }
-    }
-    warn_of_poor_outputs(poor, report);
-  }
-
- private:
-  const Graph& source_;
-  Answers& reference_;
-  Answers& written_;
-  std::vector<AccuracyMeter> meters_;
-  TensorMap expected_;
-  TensorMap found_;
-  Index samples_ = 0;
-};
 
 class Quantization {
  public:
@@ -351,10 +258,9 @@ class Quantization {
   // A model may need its inputs to agree in ways that its file does not declare.
   std::optional<Batch> made_up_batch(Evaluation& evaluation) {
     try {
-      KeptBatches made;
-      Data::made_up().for_each(source_.graph.inputs, [&](const Batch& batch) { made.offer(batch); });
-      evaluation.run_reference(made.batches().at(0));
-      return made.batches()[0];
+      Batch batch = Data::made_up().first(source_.graph.inputs);
+      evaluation.run_reference(batch);
+      return batch;
     } catch (const Error& error) {
       report_.warnings.push_back(
           text("the written file loads, but was not run, as the float model does not run on made-up inputs; "
@@ -378,7 +284,7 @@ class Quantization {
   const DividedSamples* divided_ = nullptr;  // by the search or by the plan; null if all samples calibrate
   Graph prepared_;                           // the float graph that the rules see
   Annotations annotations_;
-  KeptBatches kept_;
+  KeptBatches kept_{kMostKeptBatches, kMostKeptBytes};
   Samples evaluation_;  // of `options_.eval`, unless the samples are divided
   TensorMap sample_;    // the first batch that was measured; only its shapes stay valid
   Report report_;

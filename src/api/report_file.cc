@@ -10,8 +10,6 @@
 namespace bitwright {
 namespace {
 
-constexpr std::size_t kMostStudiedBatches = 16;
-constexpr std::size_t kMostStudiedBytes = 8 << 20;
 // Each is written, to be measured as a user would get it. That is not worth it for a very large model.
 constexpr std::array kPlansToCompare = {"bf16", "int16", "int8", "int4"};
 constexpr std::uint64_t kMostBytesToCompare = 1'000'000'000;
@@ -131,7 +129,7 @@ class ReportFile::Writer {
     const auto make_study = [&](std::vector<Batch> batches) {
       study_.emplace(reference_, reference, layers, std::move(batches), pool_, [this] { report_progress(); });
     };
-    attempt("The layers", [&] { make_study(std::move(file_.batches_)); });
+    attempt("The layers", [&] { make_study(file_.batches_.take()); });
     if (!study_) make_study({});
     measure_other(*study_, other.graph);
     if (!page_.report.search) measure_fixed_plans(*study_);
@@ -196,19 +194,6 @@ class ReportFile::Writer {
   PageContents page_;
   bool is_cancelled_ = false;
 };
-
-void ReportFile::offer(const Batch& batch) {
-  if (path_.empty() || batches_.size() >= kMostStudiedBatches || batch_bytes_ >= kMostStudiedBytes) return;
-  for (auto& [name, array] : batches_.emplace_back(batch).arrays) {
-    array = array.clone();  // a generator may fill the same memory again
-    batch_bytes_ += array.byte_size();
-  }
-}
-
-void ReportFile::forget_batches() {
-  batches_.clear();
-  batch_bytes_ = 0;
-}
 
 void ReportFile::write(const std::filesystem::path& source, const std::filesystem::path& written,
                        const Report& report) {

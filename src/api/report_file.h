@@ -1,6 +1,7 @@
 // The HTML report of `quantize` or `compare`, from the check of its path to its place on the disk.
 #pragma once
 
+#include "api/kept_batches.h"
 #include "base/file.h"
 #include "bitwright/quantize.h"
 
@@ -14,8 +15,10 @@ class ReportFile {
       : path_(std::move(path)), threads_(threads), progress_(std::move(progress)) {}
 
   /// Layers are measured on the first few of the batches that accuracy was.
-  void offer(const Batch& batch);
-  void forget_batches();
+  void offer(const Batch& batch) {
+    if (!path_.empty()) batches_.offer(batch);
+  }
+  void forget_batches() { batches_.take(); }
 
   /// `written` is the model as it waits to be moved into place, under its final name.
   void write(const std::filesystem::path& source, const std::filesystem::path& written, const Report& report);
@@ -28,11 +31,13 @@ class ReportFile {
  private:
   class Writer;
 
+  static constexpr std::size_t kMostStudiedBatches = 16;
+  static constexpr std::size_t kMostStudiedBytes = 8 << 20;
+
   std::filesystem::path path_;
   int threads_;
   Progress progress_;
-  std::vector<Batch> batches_;
-  std::size_t batch_bytes_ = 0;
+  KeptBatches batches_{kMostStudiedBatches, kMostStudiedBytes};
   std::optional<StagingFolder> staging_;
 };
 
