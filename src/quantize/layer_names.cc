@@ -30,6 +30,12 @@ std::string path_from_metadata(const Node& node) {
   return parts.size() >= 5 ? parts[parts.size() - 4] : "";
 }
 
+// It folds a batch normalization into the layer before it, and gives the result the normalization's scopes.
+bool has_scopes_of_batch_norm(const Node& node) {
+  const std::vector<std::string> parts = split(metadata(node, "pkg.torch.onnx.name_scopes"), '\'');
+  return parts.size() >= 5 && parts[parts.size() - 2].starts_with("_native_batch_norm");
+}
+
 // The older one names a node "/layer1/layer1.0/conv1/Conv": a child of a list repeats the list's name.
 std::string path_from_scope(const Node& node) {
   if (!node.name.starts_with('/')) return {};
@@ -77,12 +83,14 @@ void name_layer(const Editor& editor, Layer& layer) {
   const std::string bias = layer.bias ? layer.bias->edge.value : "";
   // The best evidence comes first. A weight or a bias with several readers is named after only one of them.
   const bool owns_weight = editor.sole_reader(weight) != nullptr;
+  const std::string module = path_from_metadata(first);
   std::vector<std::string>& names = layer.aliases;
-  names = {path_from_metadata(first),
+  names = {has_scopes_of_batch_norm(first) ? "" : module,
            owns_weight ? owner_of(weight, ".weight") : "",
            path_from_scope(first),
            editor.sole_reader(bias) != nullptr ? owner_of(bias, ".bias") : "",
            owns_weight ? owner_of(source_weight, ".weight") : "",
+           module,
            layer.attention ? parent_of_projection(editor, layer.attention->v) : "",
            first.name,
            layer.output,

@@ -55,6 +55,18 @@ def test_the_first_rule_whose_glob_matches_wins(inspect, glob, kept):
     assert summary.warnings == []
 
 
+@pytest.mark.parametrize("glob", ["stem.conv", "stem.bn"])
+def test_a_convolution_keeps_its_name_when_the_exporter_folds_a_batch_norm_into_it(tmp_path, glob):
+    conv = node("Conv", ["x", "stem.conv.weight", "stem.conv.weight_bias"], ["y"], name="node_Conv_5")
+    scopes = "['', 'stem', 'stem.bn', '_native_batch_norm_legit_no_training']"
+    helper.set_metadata_props(conv, {"pkg.torch.onnx.name_scopes": scopes})
+    weights = {"stem.conv.weight": weight(8, 4, 3, 3), "stem.conv.weight_bias": normal(8)}
+    path = save(make_model([conv], {"x": normal(1, 4, 6, 6)}, ["y"], weights), tmp_path / "model.onnx")
+    plan = write_plan(tmp_path, f'[[rule]]\nname = "{glob}"\nweights = "bf16"')
+    (layer,) = bitwright.inspect(path, plan=plan).layers
+    assert (layer.name, layer.weights) == ("stem.conv", "bf16")
+
+
 def test_a_rule_that_matches_nothing_is_a_warning(inspect):
     summary = inspect('[[rule]]\nname = "decoder.*"\n[[rule]]\ninclude = "int8"\n[[rule]]\nname = "head"')
     assert re.search(r'plan.toml:1: .* no layer named "decoder\.\*"', summary.warnings[0])
