@@ -206,6 +206,7 @@ def test_no_fixed_plan_that_meets_the_budget_is_cheaper(model, out):
         fixed = [point for point in found.curve if point.name and point.meets]
         assert {"float", "int8"} <= {point.name for point in fixed}
         assert [point.cost for point in found.curve if point.chosen] == [found.cost]
+        assert found.cost <= found.float_cost
         assert found.cost <= min(point.cost for point in fixed if point.samples == found.selection_samples)
 
 

@@ -141,22 +141,23 @@ void Selection::finish_fixed_plans() {
 }
 
 // The tables come from a part of the model, which meets other caches than the whole does. So the best two
-// mixtures and the best fixed plan are timed whole, and the others' costs follow.
+// mixtures and the best fixed plan are timed whole, and the others' costs follow. The float model takes turns
+// with them, as a busy machine slows a whole run far more than the short steps that the tables come from.
 void Selection::time_finalists() {
+  const auto is_float_model = [](const Contender& each) { return each.name == "float"; };
+  for (Contender& each : tried_) each.meets |= is_float_model(each) && each.passes();  // on any samples
   std::vector<Contender> by_cost = tried_;
   std::ranges::stable_sort(by_cost, {}, &Contender::cost);
   int mixtures = 2;
   int fixed = 1;
   std::vector<std::string> plans;
   for (const Contender& each : by_cost) {
-    if (!each.meets || (is_searched(each) ? mixtures : fixed)-- <= 0) continue;
+    if (!is_float_model(each) && (!each.meets || (is_searched(each) ? mixtures : fixed)-- <= 0)) continue;
     plans.push_back(rules_of(each));
     timed_.push_back({each.cost, 0});
   }
   const std::vector<double> seconds = time_whole_plans(job_, plans);
   for (std::size_t i = 0; i < seconds.size(); ++i) timed_[i][1] = seconds[i];
-  const double float_cost = job_.costs.total(Choice(job_.menu.sites.size()));
-  timed_.push_back({float_cost, float_cost});
   for (Contender& each : tried_) each.cost = corrected(each.cost);
 }
 
