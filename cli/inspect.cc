@@ -78,7 +78,7 @@ void print_summary(const ModelSummary& summary, const Arguments& arguments) {
   if (!summary.kept_whole.empty()) fmt::print("\nKept whole: {}\n", fmt::join(summary.kept_whole, ", "));
   if (summary.tenstorrent) print_card_layers(*summary.tenstorrent);
   if (summary.tenstorrent) print_card_summary(*summary.tenstorrent);
-  if (!summary.unsupported.empty()) fmt::print("\nNot supported:\n");
+  fmt::print("\n{}\n", summary.unsupported.empty() ? "All of it is supported." : "Not supported:");
   for (const std::string& message : summary.unsupported) fmt::print("  {}\n", message);
 }
 

@@ -23,8 +23,11 @@ void print_report(const Report& report, const Arguments& arguments) {
              fmt::format("{} -> {} ({:.2f} of the original)", bytes_text(report.source_bytes),
                          bytes_text(report.output_bytes), 1.0 * report.output_bytes / report.source_bytes)});
   table.add({"quantized", fmt::format("{} of {} with weights", quantized, counted(weighted, "layer"))});
-  if (report.calibration_samples > 0)
+  if (report.calibration_samples > 0) {
     table.add({"calibrated", "on " + counted(report.calibration_samples, "sample")});
+  } else if (!arguments.calib.empty()) {
+    table.add({"calibrated", "nothing, as this plan needs no data for this model"});
+  }
   table.print();
 
   if (report.search) {

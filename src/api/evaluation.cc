@@ -29,7 +29,8 @@ void warn_of_poor_outputs(std::vector<Accuracy> poor, Report& report) {
   }
   for (const Accuracy& output : poor) {
     report.warnings.push_back(
-        text("output \"{}\" is at only {:.1f} dB on the {}{}; `compare` shows which layers lose most",
+        text("output \"{}\" is at only {:.1f} dB on the {}{}; `compare` shows which layers lose most, "
+             "and a search with a budget spares them",
              output.name, output.sqnr, report.measured_on, others));
   }
 }

@@ -181,6 +181,7 @@ class Quantization {
     if (calibration && passes == 0)
       calibration(Stacks::split, [](const Batch& batch) { check_sample(batch); });
     tuner.gather(annotations.layers);
+    if (passes == 0) report_.calibration_samples = 0;
     return tuner.apply(prepared_, annotations);
   }
 

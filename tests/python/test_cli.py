@@ -58,6 +58,15 @@ def test_the_summary_says_what_it_was_measured_on(cli, tmp_path, options, source
     assert "\r" not in done.stderr
 
 
+def test_the_summary_says_when_the_samples_calibrated_nothing(cli, tmp_path):
+    done = cli("quantize", MODEL, "-o", tmp_path / "out.onnx", "--plan", "bf16", "--calib", CALIB)
+    assert "calibrated  nothing" in done.stdout
+
+
+def test_inspect_says_when_all_is_supported(cli):
+    assert cli("inspect", MODEL).stdout.endswith("All of it is supported.\n")
+
+
 def test_compare(cli, quantized):
     path, report = quantized
     result = parse(cli("compare", MODEL, path, "--input", EVAL, "--json"))

@@ -121,7 +121,8 @@ def test_samples_of_many_lengths_are_all_used(tmp_path, plan):
     model = make_model(
         [node("MatMul", ["x", "w"], ["y"])], {"x": (f32, [1, "s", 96])}, ["y"], {"w": weight(96, 96)}
     )
-    assert quantize(tmp_path, model, batches[-1], plan, calib=batches).report.calibration_samples == 5
+    report = quantize(tmp_path, model, batches[-1], plan, calib=batches).report
+    assert report.calibration_samples == (5 if plan == "int8-static" else 0)  # int8 scales at run time
 
 
 def test_a_shared_weight_is_stored_once_and_a_shared_bias_is_scaled_for_each(tmp_path, plan):
