@@ -3,8 +3,8 @@
 #include <iostream>
 
 #include "ops/registry.h"
-#include "rewrite/import.h"
-#include "runtime/runtime_ops.h"
+#include "rewrite/import/import.h"
+#include "runtime/execute/runtime_ops.h"
 
 namespace bitwright {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "quantize/calibrate.h"
+#include "quantize/calibrate/calibrate.h"
 
 namespace bitwright {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "quantize/accuracy.h"
+#include "quantize/stream/accuracy.h"
 #include "quantize/stream/answers.h"
 
 namespace bitwright {

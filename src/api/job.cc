@@ -8,7 +8,7 @@
 #include "bitwright/session.h"
 #include "cluster/checkpoint.h"
 #include "io/onnx.h"
-#include "quantize/plan.h"
+#include "quantize/plan/plan.h"
 #include "quantize/stream/spill.h"
 #include "runtime/engine.h"
 #include "runtime/load.h"

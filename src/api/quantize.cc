@@ -10,13 +10,13 @@
 #include "base/float_mode.h"
 #include "base/memory_limit.h"
 #include "io/onnx.h"
+#include "quantize/algorithms/least_memory.h"
 #include "quantize/algorithms/tuner.h"
-#include "quantize/card_report.h"
-#include "quantize/convert.h"
-#include "quantize/export.h"
-#include "quantize/least_memory.h"
+#include "quantize/card/card_report.h"
+#include "quantize/export/convert.h"
+#include "quantize/export/export.h"
 #include "quantize/search/search.h"
-#include "rewrite/import.h"
+#include "rewrite/import/import.h"
 #include "runtime/load.h"
 
 namespace bitwright {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/memory_limit.h"
-#include "quantize/export.h"
+#include "quantize/export/export.h"
 #include "report/page.h"
 #include "runtime/load.h"
 

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "base/dtype.h"
-#include "runtime/program.h"
+#include "runtime/execute/program.h"
 
 namespace bitwright {
 namespace {

@@ -7,7 +7,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "quantize/layers.h"
+#include "quantize/layers/layers.h"
 
 namespace bitwright {
 

@@ -5,9 +5,9 @@
 
 #include "base/memory_limit.h"
 #include "io/onnx.h"
-#include "quantize/accuracy.h"
+#include "quantize/stream/accuracy.h"
 #include "rewrite/infer_types.h"
-#include "runtime/program.h"
+#include "runtime/execute/program.h"
 
 namespace bitwright {
 namespace {

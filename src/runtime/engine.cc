@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "base/float_mode.h"
-#include "runtime/lower.h"
+#include "runtime/lower/lower.h"
 #include "runtime/residency/limited_runs.h"
 #include "runtime/residency/streamed_op.h"
 

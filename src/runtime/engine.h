@@ -2,7 +2,7 @@
 
 #include <mutex>
 
-#include "runtime/execution.h"
+#include "runtime/execute/execution.h"
 
 namespace bitwright {
 

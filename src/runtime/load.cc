@@ -1,9 +1,9 @@
 #include "runtime/load.h"
 
 #include "io/onnx.h"
-#include "rewrite/import.h"
+#include "rewrite/import/import.h"
 #include "rewrite/simplify.h"
-#include "runtime/program.h"
+#include "runtime/execute/program.h"
 
 namespace bitwright {
 namespace {

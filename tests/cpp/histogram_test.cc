@@ -1,5 +1,5 @@
 // What a written file does not show of torchao's histogram observer: its counts, and the range that it finds.
-#include "quantize/histogram.h"
+#include "quantize/calibrate/histogram.h"
 
 #include <gtest/gtest.h>
 

@@ -4,7 +4,7 @@
 
 #include "ops/packed_matrix.h"
 #include "ops/registry.h"
-#include "quantize/cadence_patterns.h"
+#include "quantize/plan/cadence_patterns.h"
 
 namespace bitwright {
 namespace {

@@ -1,7 +1,7 @@
 // The changes that the algorithms make to the float graph, which keep its annotations true.
 #pragma once
 
-#include "quantize/annotate.h"
+#include "quantize/plan/annotate.h"
 
 namespace bitwright {
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "quantize/calibrate.h"
+#include "quantize/calibrate/calibrate.h"
 #include "quantize/stream/pass.h"
-#include "runtime/program.h"
+#include "runtime/execute/program.h"
 
 namespace bitwright {
 namespace {

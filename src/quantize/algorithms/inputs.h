@@ -2,7 +2,7 @@
 #pragma once
 
 #include "quantize/algorithms/means.h"
-#include "quantize/annotate.h"
+#include "quantize/plan/annotate.h"
 #include "quantize/stream/shared_results.h"
 
 namespace bitwright {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "ops/packed_matrix.h"
-#include "quantize/algorithms/settings.h"
 #include "quantize/algorithms/statistics.h"
+#include "quantize/plan/algorithm_settings.h"
 
 namespace bitwright {
 

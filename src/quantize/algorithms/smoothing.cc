@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "kernels/vector/fitting.h"
-#include "quantize/weights.h"
+#include "quantize/layers/weights.h"
 
 namespace bitwright {
 namespace {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "quantize/algorithms/statistics.h"
-#include "quantize/annotate.h"
+#include "quantize/plan/annotate.h"
 
 namespace bitwright {
 

@@ -4,7 +4,7 @@
 
 #include "ops/window.h"
 #include "quantize/algorithms/matrices.h"
-#include "quantize/layers.h"
+#include "quantize/layers/layers.h"
 
 namespace bitwright {
 

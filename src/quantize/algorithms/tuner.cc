@@ -6,7 +6,8 @@
 #include "quantize/algorithms/inputs.h"
 #include "quantize/algorithms/rounding.h"
 #include "quantize/algorithms/smoothing.h"
-#include "quantize/calls.h"
+#include "quantize/layers/weights.h"
+#include "quantize/plan/stored_matrix.h"
 
 namespace bitwright {
 namespace {

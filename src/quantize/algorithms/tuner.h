@@ -4,8 +4,8 @@
 // Statistics and results are kept, so a search may try many plans for the price of one.
 #pragma once
 
-#include "quantize/algorithms/choices.h"
-#include "quantize/calibrate.h"
+#include "quantize/calibrate/calibrate.h"
+#include "quantize/plan/algorithm_choices.h"
 #include "quantize/stream/workspace.h"
 
 namespace bitwright {

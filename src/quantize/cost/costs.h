@@ -9,7 +9,7 @@
 #include <array>
 
 #include "base/thread_pool.h"
-#include "quantize/annotate.h"
+#include "quantize/plan/annotate.h"
 
 namespace bitwright {
 

@@ -1,8 +1,8 @@
 #include "quantize/cost/excerpt.h"
 
 #include "formats/encode.h"
-#include "quantize/convert.h"
-#include "quantize/export.h"
+#include "quantize/export/convert.h"
+#include "quantize/export/export.h"
 
 namespace bitwright {
 namespace {

@@ -1,7 +1,8 @@
 // Some of a graph's nodes as a model of their own, converted only to be weighed or timed.
 #pragma once
 
-#include "quantize/annotate.h"
+#include "formats/encode.h"
+#include "quantize/plan/annotate.h"
 
 namespace bitwright {
 

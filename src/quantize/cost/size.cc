@@ -8,8 +8,8 @@
 #include "ops/packed_matrix.h"
 #include "quantize/cost/excerpt.h"
 #include "quantize/cost/offers.h"
-#include "quantize/weights.h"
-#include "rewrite/import.h"
+#include "quantize/layers/weights.h"
+#include "rewrite/import/import.h"
 
 namespace bitwright {
 namespace {

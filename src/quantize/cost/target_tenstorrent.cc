@@ -1,7 +1,8 @@
 // A Tenstorrent card: every product runs on its matrix engine, in some format, fidelity and accumulator.
-#include "quantize/card_cost.h"
-#include "quantize/card_report.h"
+#include "quantize/card/card_cost.h"
+#include "quantize/card/card_report.h"
 #include "quantize/cost/targets.h"
+#include "quantize/plan/engine_warnings.h"
 
 namespace bitwright {
 namespace {

@@ -1,7 +1,7 @@
 // The targets behind `make_target`, one to a file.
 #pragma once
 
-#include "quantize/card.h"
+#include "quantize/card/card.h"
 #include "quantize/cost/offers.h"
 
 namespace bitwright {

@@ -7,7 +7,7 @@
 #include "kernels/bandwidth.h"
 #include "quantize/cost/offers.h"
 #include "quantize/cost/skeleton.h"
-#include "rewrite/import.h"
+#include "rewrite/import/import.h"
 #include "rewrite/simplify.h"
 
 namespace bitwright {

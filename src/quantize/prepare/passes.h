@@ -1,7 +1,7 @@
 // The passes of `apply_preparation`, and what they share.
 #pragma once
 
-#include "quantize/layers.h"
+#include "quantize/layers/layers.h"
 
 namespace bitwright {
 

@@ -7,8 +7,8 @@
 #include "base/dtype.h"
 #include "base/error.h"
 #include "base/function_ref.h"
-#include "quantize/accuracy.h"
 #include "quantize/search/statistics.h"
+#include "quantize/stream/accuracy.h"
 
 namespace bitwright {
 namespace {

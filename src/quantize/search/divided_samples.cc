@@ -1,7 +1,7 @@
 #include "quantize/search/divided_samples.h"
 
-#include "quantize/accuracy.h"
-#include "quantize/calibrate.h"
+#include "quantize/calibrate/calibrate.h"
+#include "quantize/stream/accuracy.h"
 
 namespace bitwright {
 

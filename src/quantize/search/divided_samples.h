@@ -3,8 +3,8 @@
 
 #include <array>
 
+#include "quantize/plan/split.h"
 #include "quantize/search/spool.h"
-#include "quantize/split.h"
 #include "quantize/stream/workspace.h"
 
 namespace bitwright {

@@ -4,10 +4,10 @@
 #include <cmath>
 #include <set>
 
-#include "quantize/convert.h"
-#include "quantize/export.h"
+#include "quantize/export/convert.h"
+#include "quantize/export/export.h"
 #include "quantize/stream/messages.h"
-#include "rewrite/import.h"
+#include "rewrite/import/import.h"
 #include "rewrite/simplify.h"
 
 namespace bitwright {

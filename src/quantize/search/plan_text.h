@@ -1,8 +1,8 @@
 // A searched plan, as a short file that a person can read and edit.
 #pragma once
 
+#include "quantize/plan/split.h"
 #include "quantize/search/sensitivity.h"
-#include "quantize/split.h"
 
 namespace bitwright {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "quantize/layers.h"
+#include "quantize/layers/layers.h"
 #include "runtime/engine.h"
 
 namespace bitwright {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "quantize/accuracy.h"
+#include "quantize/stream/accuracy.h"
 
 namespace bitwright {
 namespace {

@@ -8,7 +8,7 @@
 #include "ops/packed_matrix.h"
 #include "rewrite/infer_types.h"
 #include "runtime/engine.h"
-#include "runtime/lower.h"
+#include "runtime/lower/lower.h"
 #include "runtime/lower/passes.h"
 
 namespace bitwright {

@@ -17,7 +17,7 @@ struct Pass {
   /// Asked of every batch in turn.
   std::function<bool(Index batch, const Batch&)> takes = {};
 
-  /// See `watch` in runtime/program.h.
+  /// See `watch` in runtime/execute/program.h.
   std::function<void(Index batch, const std::string& label, const Tensor&)> watch = {};
   /// The memory that watching a label takes, until `end_watch` is told that all batches have passed it.
   std::function<std::size_t(const std::string& label)> watch_bytes = {};

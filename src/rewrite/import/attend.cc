@@ -3,7 +3,7 @@
 #include <array>
 #include <cmath>
 
-#include "rewrite/import.h"
+#include "rewrite/import/import.h"
 
 namespace bitwright::importing {
 namespace {

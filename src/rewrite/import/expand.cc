@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "rewrite/import.h"
+#include "rewrite/import/import.h"
 #include "rewrite/import/passes.h"
 
 namespace bitwright {

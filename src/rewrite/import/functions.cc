@@ -4,7 +4,7 @@
 #include <tuple>
 
 #include "graph/editor.h"
-#include "rewrite/import.h"
+#include "rewrite/import/import.h"
 #include "rewrite/import/passes.h"
 
 namespace bitwright::importing {

@@ -7,7 +7,7 @@
 #include "graph/editor.h"
 #include "ops/constant_parts.h"
 #include "ops/registry.h"
-#include "rewrite/import.h"
+#include "rewrite/import/import.h"
 #include "rewrite/import/passes.h"
 
 namespace bitwright {

@@ -1,4 +1,4 @@
-// The steps of import, in the order in which rewrite/import.cc takes them.
+// The steps of import, in the order in which rewrite/import/import.cc takes them.
 #pragma once
 
 #include <unordered_map>

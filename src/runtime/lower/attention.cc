@@ -6,10 +6,10 @@
 #include "graph/pattern.h"
 #include "kernels/vector/vector.h"
 #include "rewrite/attention_match.h"
-#include "rewrite/import.h"
+#include "rewrite/import/import.h"
+#include "runtime/execute/program.h"
 #include "runtime/lower/passes.h"
 #include "runtime/lower/views.h"
-#include "runtime/program.h"
 
 namespace bitwright {
 namespace {

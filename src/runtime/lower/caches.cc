@@ -6,7 +6,7 @@
 #include "ops/append.h"
 #include "ops/operands.h"
 #include "rewrite/channels.h"
-#include "runtime/program.h"
+#include "runtime/execute/program.h"
 
 namespace bitwright {
 namespace {

@@ -4,7 +4,7 @@
 #include "ops/packed_matrix.h"
 #include "ops/registry.h"
 #include "ops/rounding.h"
-#include "runtime/program.h"
+#include "runtime/execute/program.h"
 
 namespace bitwright {
 namespace {

@@ -5,8 +5,8 @@
 #include "ops/activation.h"
 #include "ops/operands.h"
 #include "ops/registry.h"
+#include "runtime/execute/program.h"
 #include "runtime/lower/calls.h"
-#include "runtime/program.h"
 
 namespace bitwright {
 namespace {

@@ -9,8 +9,8 @@
 #include "ops/cadence.h"
 #include "ops/registry.h"
 #include "rewrite/gating_match.h"
+#include "runtime/execute/program.h"
 #include "runtime/lower/passes.h"
-#include "runtime/program.h"
 
 namespace bitwright {
 namespace {

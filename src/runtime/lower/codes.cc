@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "graph/pattern.h"
+#include "runtime/execute/program.h"
 #include "runtime/lower/codes.h"
-#include "runtime/program.h"
 
 namespace bitwright {
 namespace {

@@ -2,7 +2,7 @@
 #include "graph/pattern.h"
 #include "ops/convolution.h"
 #include "ops/registry.h"
-#include "rewrite/import.h"
+#include "rewrite/import/import.h"
 #include "runtime/lower/calls.h"
 #include "runtime/lower/codes.h"
 

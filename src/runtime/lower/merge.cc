@@ -6,10 +6,10 @@
 #include "ops/registry.h"
 #include "rewrite/gating_match.h"
 #include "rewrite/pick_channels.h"
+#include "runtime/execute/program.h"
 #include "runtime/lower/caches.h"
 #include "runtime/lower/passes.h"
 #include "runtime/lower/transformer.h"
-#include "runtime/program.h"
 
 namespace bitwright {
 namespace {

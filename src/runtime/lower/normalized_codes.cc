@@ -1,8 +1,8 @@
 #include <algorithm>
 
+#include "runtime/execute/program.h"
 #include "runtime/lower/passes.h"
 #include "runtime/lower/transformer.h"
-#include "runtime/program.h"
 
 namespace bitwright {
 namespace {

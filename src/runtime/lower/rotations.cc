@@ -1,8 +1,8 @@
 // RoPE, and the normalization of queries and keys, as steps that read their projections in place.
 #include "ops/rotary.h"
 #include "rewrite/rotation_match.h"
+#include "runtime/execute/program.h"
 #include "runtime/lower/transformer.h"
-#include "runtime/program.h"
 
 namespace bitwright {
 namespace {

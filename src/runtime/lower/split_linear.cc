@@ -2,8 +2,8 @@
 #include <cmath>
 
 #include "ops/split_operand.h"
+#include "runtime/execute/program.h"
 #include "runtime/lower/passes.h"
-#include "runtime/program.h"
 
 namespace bitwright {
 

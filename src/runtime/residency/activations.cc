@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/execute/runtime_ops.h"
 #include "runtime/residency/streamed_op.h"
-#include "runtime/runtime_ops.h"
 
 namespace bitwright {
 namespace {

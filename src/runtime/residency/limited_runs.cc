@@ -1,6 +1,7 @@
 #include "runtime/residency/limited_runs.h"
 
 #include "base/at_scope_end.h"
+#include "runtime/execute/execution.h"
 #include "runtime/residency/activations.h"
 #include "runtime/residency/streamed_op.h"
 
@@ -9,14 +10,7 @@ namespace {
 
 using Company = Residency::Turn::Company;
 
-bool& shortage_of_thread() {
-  thread_local bool is_short = false;
-  return is_short;
-}
-
 }  // namespace
-
-bool run_is_short_of_memory() { return shortage_of_thread(); }
 
 LimitedRuns::LimitedRuns(Graph& graph, std::shared_ptr<MemoryAccount> account, ThreadPool& pool)
     : residency_(std::move(account)), pool_(pool) {
@@ -46,8 +40,8 @@ void LimitedRuns::run(const Program& program, std::span<const Tensor* const> inp
     check(program, types, true, 0);
   }
   residency_.follow_process();
-  const bool outer = std::exchange(shortage_of_thread(), !residency_.has_ample_room());
-  const AtScopeEnd restore([&] { shortage_of_thread() = outer; });
+  const bool outer = std::exchange(run_is_short_of_memory(), !residency_.has_ample_room());
+  const AtScopeEnd restore([&] { run_is_short_of_memory() = outer; });
   body();
 }
 

@@ -1,13 +1,10 @@
 // What an engine does around its runs to keep within a memory limit.
 #pragma once
 
-#include "runtime/program.h"
+#include "runtime/execute/program.h"
 #include "runtime/residency/residency.h"
 
 namespace bitwright {
-
-/// Whether this thread is in a run whose weights may have to be loaded or evicted on its way.
-bool run_is_short_of_memory();
 
 class LimitedRuns {
  public:

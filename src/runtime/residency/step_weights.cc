@@ -1,8 +1,8 @@
 #include "runtime/residency/step_weights.h"
 
 #include "ops/packed_matrix.h"
+#include "runtime/execute/program.h"
 #include "runtime/lower/passes.h"
-#include "runtime/program.h"
 #include "runtime/residency/table_rows.h"
 
 namespace bitwright {

@@ -4,7 +4,7 @@
 
 #include "base/memory.h"
 #include "graph/editor.h"
-#include "runtime/program.h"
+#include "runtime/execute/program.h"
 
 namespace bitwright {
 namespace {

@@ -1,0 +1,81 @@
+#include "quantize/card/card.h"
+
+#include <toml++/toml.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "base/file.h"
+
+namespace bitwright {
+namespace {
+
+// Those that name no one card.
+const std::vector<std::string> kOtherTargets = {"cpu", "onnxruntime", "tenstorrent", "cadence"};
+const std::vector<std::string> kCardKeys = {"architecture", "cores",      "clock_mhz",
+                                            "utilization",  "memory_gib", "bandwidth_gb_s"};
+
+std::string card_text(const std::string& name) {
+  const std::initializer_list<std::pair<std::string_view, std::string_view>> files = {
+#include "builtin_devices.inc"
+  };
+  std::vector<std::string> names = kOtherTargets;
+  for (const auto& [built_in, toml] : files) {
+    if (built_in == name) return std::string(toml);
+    names.emplace_back(built_in);
+  }
+  const std::filesystem::path path = name;
+  std::error_code ignored;
+  if (!std::filesystem::exists(path, ignored) && !path.has_extension())
+    fail(R"(unknown target, and no file has that name; did you mean "{}"?)", nearest(name, names));
+  return std::string(MappedFile(path).characters());
+}
+
+Options card_options(const std::string& toml_text) {
+  Options options;
+  try {
+    for (const auto& [key, value] : toml::parse(toml_text)) {
+      Option& option = options[std::string(key.str())];
+      if (value.is_string()) option = value.as_string()->get();
+      if (value.is_integer()) option = value.as_integer()->get();
+      if (value.is_floating_point()) option = value.as_floating_point()->get();
+    }
+  } catch (const toml::parse_error& error) {
+    fail("line {}: not valid TOML: {}", error.source().begin.line, error.description());
+  }
+  return options;
+}
+
+Card read_card(const std::string& name) {
+  const Options options = card_options(card_text(name));
+  const OptionReader read(options, kCardKeys);
+  for (const std::string& key : kCardKeys) {
+    if (!read.has(key)) fail("a device file needs the key \"{}\"", key);
+  }
+  const auto number = [&](const std::string& key, double least, double most) {
+    return read.number(key, least, most).value_or(least);
+  };
+  const bool is_wormhole = read.choice("architecture", {"wormhole", "blackhole"}) == 0U;
+  return {.name = name,
+          .architecture = is_wormhole ? Arithmetic::Device::wormhole : Arithmetic::Device::blackhole,
+          .cores = read.integer("cores", 1, 1 << 20).value_or(1),
+          .clock = number("clock_mhz", 1, 1e5) * 1e6,
+          .utilization = number("utilization", 0.001, 1),
+          .memory = static_cast<Index>(number("memory_gib", 0, 1e6) * 0x1p30),
+          .bandwidth = number("bandwidth_gb_s", 0.001, 1e9) * 1e9};
+}
+
+}  // namespace
+
+bool names_card(const std::string& target) {
+  if (target.empty() || std::ranges::count(kOtherTargets, target) > 0) return false;
+  const Options options = with_context(target, [&] { return card_options(card_text(target)); });
+  return !options.contains("candidate") &&
+         std::ranges::any_of(kCardKeys, [&](const std::string& key) { return options.contains(key); });
+}
+
+Card load_card(const std::string& name_or_path) {
+  return with_context(name_or_path, [&] { return read_card(name_or_path); });
+}
+
+}  // namespace bitwright
