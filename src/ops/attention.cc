@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/attention/engine_attention.h"
 #include "kernels/attention/narrow.h"
-#include "kernels/engine/attention.h"
 #include "ops/work.h"
 
 namespace bitwright {

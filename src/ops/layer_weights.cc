@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/engine/engine.h"
+#include "kernels/gemm/engine.h"
 #include "ops/cast.h"
 #include "ops/constant_parts.h"
 #include "ops/operands.h"

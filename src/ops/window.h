@@ -1,7 +1,7 @@
 // The attributes that convolutions and pools share, and the geometry that they give.
 #pragma once
 
-#include "kernels/conv/window.h"
+#include "kernels/window.h"
 #include "ops/op.h"
 
 namespace bitwright {

@@ -1,13 +1,13 @@
 // The matrix engine's kernels against its reference. test_tenstorrent.py checks both against the vendor's
 // vectors.
-#include "kernels/engine/engine.h"
+#include "kernels/gemm/engine.h"
 
 #include <algorithm>
 #include <bit>
 #include <cmath>
 
 #include "base/memory.h"
-#include "kernels/engine/reference.h"
+#include "kernels/gemm/engine_reference.h"
 #include "kernels/gemm/weights.h"
 #include "support.h"
 

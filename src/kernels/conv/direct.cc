@@ -5,8 +5,8 @@
 
 #include "base/memory.h"
 #include "kernels/conv/byte_weights.h"
-#include "kernels/conv/gather.h"
 #include "kernels/gemm/followers.h"
+#include "kernels/gemm/gather.h"
 
 namespace bitwright {
 namespace {

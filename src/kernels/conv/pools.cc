@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/memory.h"
-#include "kernels/conv/gather.h"
 #include "kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE

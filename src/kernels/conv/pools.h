@@ -3,7 +3,7 @@
 
 #include "base/thread_pool.h"
 #include "formats/scaling.h"
-#include "kernels/conv/window.h"
+#include "kernels/window.h"
 
 namespace bitwright {
 

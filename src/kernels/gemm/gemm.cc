@@ -4,8 +4,8 @@
 #include <cstring>
 
 #include "base/memory.h"
-#include "kernels/engine/engine.h"
 #include "kernels/gemm/convert.h"
+#include "kernels/gemm/engine.h"
 #include "kernels/gemm/finishing.h"
 #include "kernels/gemm/followers.h"
 #include "kernels/gemm/word_stream.h"

@@ -5,8 +5,8 @@
 
 #include "base/memory.h"
 #include "formats/encode.h"
-#include "kernels/conv/gather.h"
 #include "kernels/gemm/convert.h"
+#include "kernels/gemm/gather.h"
 
 namespace bitwright {
 namespace {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "base/function_ref.h"
-#include "kernels/conv/window.h"
 #include "kernels/gemm/weights.h"
+#include "kernels/window.h"
 
 namespace bitwright {
 

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "kernels/attention/attention.h"
-#include "kernels/engine/engine.h"
+#include "kernels/gemm/engine.h"
 
 namespace bitwright {
 

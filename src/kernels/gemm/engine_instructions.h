@@ -1,12 +1,12 @@
-// The matrix engine's instructions, with the output columns in the vectors' lanes. They equal reference.h bit
-// for bit.
+// The matrix engine's instructions, with the output columns in the vectors' lanes. They equal
+// engine_reference.h bit for bit.
 #pragma once
 
 #include <array>
 
 #include "base/cpu.h"
 #include "formats/arithmetic.h"
-#include "kernels/engine/engine.h"
+#include "kernels/gemm/engine.h"
 
 namespace bitwright {
 

@@ -1,11 +1,11 @@
-#include "kernels/engine/engine.h"
+#include "kernels/gemm/engine.h"
 
 #include <algorithm>
 
 #include "base/float_mode.h"
 #include "base/memory.h"
 #include "kernels/encode/encode.h"
-#include "kernels/engine/instructions.h"
+#include "kernels/gemm/engine_instructions.h"
 
 namespace bitwright {
 namespace {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "base/shape.h"
 
@@ -117,5 +118,31 @@ class WindowCursor {
   std::array<Index, 3> at_{};
   Index image_;
 };
+
+/// The output positions [begin, end) of an axis at which no tap reads padding.
+struct Interior {
+  explicit Interior(const WindowAxis& axis)
+      : begin(ceil_div(std::max<Index>(axis.pad_begin, 0), axis.stride)) {
+    const Index room = axis.input - axis.position(0, axis.taps - 1);
+    end = std::min(ceil_div(std::max<Index>(room, 0), axis.stride), axis.output);
+  }
+
+  Index begin;
+  Index end;
+};
+
+/// Calls `visit(cursor, pixels)` for the runs that make up `count` output pixels from `first` on. The pixels
+/// of a run are neighbours in one line, and have the same taps on the padding.
+template <class Visit>
+void for_each_run(const Window& window, Index first, Index count, const Visit& visit) {
+  const Interior interior(window.axes[2]);
+  for (WindowCursor cursor(window, first); count > 0;) {
+    const Index x = cursor.at(2);
+    const Index pixels = x >= interior.begin && x < interior.end ? std::min(interior.end - x, count) : 1;
+    visit(std::as_const(cursor), pixels);
+    for (Index i = 0; i < pixels; ++i) cursor.advance();
+    count -= pixels;
+  }
+}
 
 }  // namespace bitwright

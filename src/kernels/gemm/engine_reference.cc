@@ -1,4 +1,4 @@
-#include "kernels/engine/reference.h"
+#include "kernels/gemm/engine_reference.h"
 
 #include <algorithm>
 #include <array>

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "kernels/engine/engine.h"
+#include "kernels/gemm/engine.h"
 
 namespace bitwright::reference {
 

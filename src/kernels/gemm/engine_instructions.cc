@@ -6,14 +6,14 @@
 // does
 //   the rounding. It needs operands whose exponents are far from float32's limits, and is chosen for each K
 //   tile.
-#include "kernels/engine/instructions.h"
+#include "kernels/gemm/engine_instructions.h"
 
 #include <bit>
 
 #include "kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "kernels/engine/instructions.cc"
+#define HWY_TARGET_INCLUDE "kernels/gemm/engine_instructions.cc"
 #include <hwy/foreach_target.h>
 
 #include "kernels/vector/lanes-inl.h"

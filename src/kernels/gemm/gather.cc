@@ -1,4 +1,4 @@
-#include "kernels/conv/gather.h"
+#include "kernels/gemm/gather.h"
 
 #include <algorithm>
 #include <cstring>
@@ -53,12 +53,6 @@ void fill_pieces(DType dtype, std::int32_t zero, const Pieces& pieces) {
 }
 
 }  // namespace
-
-Interior::Interior(const WindowAxis& axis)
-    : begin(ceil_div(std::max<Index>(axis.pad_begin, 0), axis.stride)) {
-  const Index room = axis.input - axis.position(0, axis.taps - 1);
-  end = std::min(ceil_div(std::max<Index>(room, 0), axis.stride), axis.output);
-}
 
 void gather_rows(const LeftOperand& left, Index depth, Index first, Index rows, std::byte* target,
                  Index stride) {

@@ -1,4 +1,4 @@
-#include "kernels/engine/attention.h"
+#include "kernels/attention/engine_attention.h"
 
 #include <algorithm>
 #include <array>
