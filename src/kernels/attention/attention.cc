@@ -8,12 +8,11 @@
 #include "kernels/attention/masks.h"
 #include "kernels/attention/narrow.h"
 #include "kernels/attention/softmax.h"
+#include "kernels/lines.h"
 
 namespace bitwright {
 namespace {
 
-constexpr Index kFloatBytes = sizeof(float);
-constexpr Index kLineFloats = kCacheLine / sizeof(float);
 // Up to this many queries read K and V where they lie.
 constexpr Index kMostLoneQueries = 2;
 constexpr Index kMostBlockRows = 192;

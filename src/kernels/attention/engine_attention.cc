@@ -6,14 +6,13 @@
 #include <numeric>
 
 #include "base/float_mode.h"
-#include "base/memory.h"
 #include "kernels/attention/masks.h"
+#include "kernels/lines.h"
 
 namespace bitwright {
 namespace {
 
 constexpr Index kBlockRows = 64;  // enough to repay preparing K and V for each block
-constexpr Index kLineFloats = kCacheLine / sizeof(float);
 
 // Of the softmax over some keys. Its log-sum-exp is greatest + log(sum); the two are kept apart, because a
 // mask of -1e9 would swallow the logarithm.

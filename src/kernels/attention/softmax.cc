@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/prefetch.h"
 #include "kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -112,9 +113,7 @@ Index end_above(const float* values, float bound, Index n) {
 // A long cache comes from memory, in runs that are too short for the CPU to fetch them in time.
 HWY_INLINE void fetch_later_row(const float* place, Index stride) {
   constexpr Index kRowsAhead = 16;
-  const std::uintptr_t address =
-      reinterpret_cast<std::uintptr_t>(place) + kRowsAhead * stride * sizeof(float);
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+  prefetch_at(reinterpret_cast<std::uintptr_t>(place) + kRowsAhead * stride * sizeof(float));
 }
 
 // The sums of each pair of neighbouring lanes: those of `a`, and then those of `b`.

@@ -3,13 +3,11 @@
 #include <algorithm>
 #include <cstring>
 
-#include "base/memory.h"
 #include "kernels/conv/byte_weights.h"
+#include "kernels/lines.h"
 
 namespace bitwright {
 namespace {
-
-constexpr auto kLine = static_cast<Index>(kCacheLine);
 
 // A band is four lines of taps. Each step takes one band at one place along the width. If there is only one
 // line, its band holds it four times over, each time moved on by a tap, and a step takes four neighbouring

@@ -9,7 +9,7 @@
 namespace bitwright {
 
 bool suits_byte_depthwise(const FilterShape& shape);
-/// The weights are centred: see byte_weights.h.
+/// The weights have no zero points.
 std::unique_ptr<Filters> pack_byte_depthwise_filters(const QuantizedWeights& weights,
                                                      const FilterShape& shape, const ByteKernels& kernels);
 

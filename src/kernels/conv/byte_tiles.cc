@@ -1,9 +1,9 @@
-// Highway's AVX2 and AVX-512 targets do not know VNNI, so its one instruction is written out.
 #include "kernels/conv/byte_tiles.h"
 
 #include <algorithm>
 #include <new>
 
+#include "kernels/prefetch.h"
 #include "kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -11,6 +11,7 @@
 #include <hwy/foreach_target.h>
 
 #include "kernels/conv/requantize-inl.h"
+#include "kernels/gemm/byte_dot-inl.h"
 
 #if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
 HWY_BEFORE_NAMESPACE();
@@ -24,29 +25,14 @@ constexpr Index kVectorBytes = kLanes * kLaneBytes;
 // A narrow panel takes more rows, or its additions would wait on one another.
 constexpr int most_rows(int vectors) { return 2 * vectors <= kPanelVectors ? 8 : 6; }
 
-// Volatile, or GCC would reorder a step until it runs out of registers.
-HWY_INLINE void add_dot(Sum& sums, Ints codes, Ints weights) {
-#if HWY_TARGET == HWY_AVX3
-  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes.raw), "v"(weights.raw));
-#else
-  asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(codes.raw), "x"(weights.raw));
-#endif
-}
-
 HWY_INLINE Ints load_lanes(const std::byte* source) {
   return hn::BitCast(kInts, hn::LoadU(kCodes, reinterpret_cast<const std::uint8_t*>(source)));
-}
-
-HWY_INLINE Ints broadcast_lane(const std::byte* source) {
-  std::int32_t lane = 0;
-  std::memcpy(&lane, source, sizeof lane);
-  return hn::Set(kInts, lane);
 }
 
 // Brings the upcoming weights into the second-level cache, a little at each step.
 struct Lookahead {
   HWY_INLINE void advance() {
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+    prefetch_at(address);
     address += step;
   }
 

@@ -4,35 +4,16 @@
 #include <cstring>
 
 #include "base/memory.h"
+#include "kernels/lines.h"
 
 namespace bitwright {
 namespace {
-
-constexpr auto kLine = static_cast<Index>(kCacheLine);
 
 Index sums_bytes(const ByteWeights& weights, Index rows) {
   return rows * weights.kernels().panel_width * kLaneBytes;
 }
 
 }  // namespace
-
-bool centre_in_bytes(QuantizedWeights& weights) {
-  const auto column = [&](Index i) {
-    return std::span(weights.codes).subspan(i * weights.depth, weights.depth);
-  };
-  for (Index i = 0; i < weights.columns; ++i) {
-    const std::int32_t zero_point = weights.scalings[i].zero_point;
-    if (zero_point == 0) continue;
-    const auto [least, most] = std::ranges::minmax(column(i));
-    if (least - zero_point < INT8_MIN || most - zero_point > INT8_MAX) return false;
-  }
-  for (Index i = 0; i < weights.columns; ++i) {
-    const std::int32_t zero_point = std::exchange(weights.scalings[i].zero_point, 0);
-    if (zero_point == 0) continue;
-    for (std::int8_t& code : column(i)) code = static_cast<std::int8_t>(code - zero_point);
-  }
-  return true;
-}
 
 ByteWeights::ByteWeights(const ByteKernels& kernels, const QuantizedWeights& weights, Index groups)
     : kernels_(kernels), columns_(weights.columns), terms_(weights) {

@@ -8,13 +8,9 @@
 
 namespace bitwright {
 
-/// Whether the weights, which have one scaling for each output, are int8 once their zero points are taken
-/// off. If so, that is done.
-bool centre_in_bytes(QuantizedWeights& weights);
-
 class ByteWeights {
  public:
-  /// The weights are centred, and their depth is a whole number of steps. No panel spans two groups.
+  /// The weights have no zero points, and their depth is a whole number of steps. No panel spans two groups.
   ByteWeights(const ByteKernels& kernels, const QuantizedWeights& weights, Index groups);
 
   struct Panel {

@@ -4,8 +4,8 @@
 #include <cstring>
 #include <numeric>
 
-#include "base/memory.h"
 #include "kernels/conv/centred.h"
+#include "kernels/lines.h"
 #include "kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -153,7 +153,6 @@ HWY_AFTER_NAMESPACE();
 namespace bitwright {
 namespace {
 
-constexpr auto kLine = static_cast<Index>(kCacheLine);
 constexpr Index kBlockChannels = 64;  // go to the epilogue together: a cache line of codes
 constexpr Index kTileWidth = 14;
 

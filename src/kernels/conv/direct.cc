@@ -3,15 +3,14 @@
 #include <algorithm>
 #include <cstring>
 
-#include "base/memory.h"
 #include "kernels/conv/byte_weights.h"
 #include "kernels/gemm/followers.h"
 #include "kernels/gemm/gather.h"
+#include "kernels/lines.h"
 
 namespace bitwright {
 namespace {
 
-constexpr auto kLine = static_cast<Index>(kCacheLine);
 constexpr Index kRowUnit = 24;  // whole tiles, of six rows or of eight
 
 // A task is a block of rows by a range of panels. Tasks are numbered block by block, so a thread's share is

@@ -9,7 +9,7 @@
 namespace bitwright {
 
 bool suits_direct(const FilterShape& shape, const ByteKernels& kernels);
-/// The weights are centred: see byte_weights.h.
+/// The weights have no zero points.
 std::unique_ptr<Filters> pack_direct_filters(QuantizedWeights weights, const FilterShape& shape,
                                              const ByteKernels& kernels);
 

@@ -4,18 +4,16 @@
 #include <bit>
 #include <cstring>
 
-#include "base/memory.h"
 #include "kernels/conv/byte_depthwise.h"
-#include "kernels/conv/byte_weights.h"
 #include "kernels/conv/depthwise.h"
 #include "kernels/conv/direct.h"
 #include "kernels/conv/winograd.h"
+#include "kernels/gemm/zero_points.h"
+#include "kernels/lines.h"
 
 namespace bitwright {
 namespace {
 
-constexpr auto kLine = static_cast<Index>(kCacheLine);
-constexpr Index kFloatBytes = sizeof(float);
 // The sums of a run of pixels stay in the first-level cache until the epilogue has taken them.
 constexpr Index kRunBytes = 8192;
 
@@ -175,8 +173,8 @@ std::unique_ptr<Filters> pack_filters(QuantizedWeights weights, const FilterShap
   if (left == LeftType::codes && weights.block >= weights.depth && shape.line_taps > 0) {
     if (std::unique_ptr<Filters> filters = pack_winograd_filters(weights, shape)) return filters;
     const ByteKernels* const bytes = byte_kernels();
-    const bool takes_bytes =
-        bytes != nullptr && !weights.codes.empty() && weights.depth <= kSafeDepth && centre_in_bytes(weights);
+    const bool takes_bytes = bytes != nullptr && !weights.codes.empty() && weights.depth <= kSafeDepth &&
+                             fold_zero_points(weights);
     if (takes_bytes && suits_byte_depthwise(shape))
       return pack_byte_depthwise_filters(weights, shape, *bytes);
     if (suits_depthwise(shape)) return pack_depthwise_filters(weights, shape);

@@ -3,13 +3,11 @@
 #include <algorithm>
 #include <cstring>
 
-#include "base/memory.h"
 #include "kernels/conv/pools.h"
+#include "kernels/lines.h"
 
 namespace bitwright {
 namespace {
-
-constexpr auto kLine = static_cast<Index>(kCacheLine);
 
 // The window that gives `count` of another's output lines, from `first` on.
 Window some_lines(Window window, Index first, Index count) {

@@ -9,19 +9,16 @@
 #include "kernels/conv/centred.h"
 #include "kernels/conv/winograd_transforms.h"
 #include "kernels/gemm/followers.h"
+#include "kernels/lines.h"
 
 namespace bitwright {
 namespace {
 
-constexpr auto kLine = static_cast<Index>(kCacheLine);
 constexpr Index kMostPoints = 36;
 constexpr Index kBlockColumns = 64;  // go to the epilogue together: a cache line of codes
 constexpr Index kRunPixels = 16;     // along a line, likewise
 
 constexpr Index points_of(Index side) { return (side + 2) * (side + 2); }
-
-// An odd number of cache lines, so that things this far apart fall into different sets of the cache.
-Index spread(Index bytes) { return (ceil_div(bytes, kLine) | 1) * kLine; }
 
 // Some output channels of one group, which one call of the kernel sums. Narrow ones share a panel.
 struct Piece {
@@ -71,7 +68,7 @@ class WinogradFilters final : public Filters {
         inputs_(shape.inputs),
         steps_(ceil_div(inputs_ / shape.groups, values_per_step(kernel.lane))),
         panel_bytes_(steps_ * kernel.panel_width * kLaneBytes),
-        tile_values_(spread(steps_ * shape.groups * kLaneBytes)) {
+        tile_values_(odd_lines(steps_ * shape.groups * kLaneBytes)) {
     cut_into_pieces(shape);
     panels_ = allocate(weight_bytes());
     pack_panels(inputs_ / shape.groups, weight);
@@ -194,8 +191,8 @@ class WinogradFilters final : public Filters {
     if (result.blocks > 1 || std::ssize(blocks_) % threads != 0)
       result.blocks = std::min(round_up(result.blocks, threads), ceil_div(result.tiles, kernel_.tile_rows));
     const Index largest = ceil_div(result.tiles, std::max<Index>(result.blocks, 1));
-    result.values_stride = spread(largest * tile_values_);
-    result.sums_stride = spread(largest * tile_sums_);
+    result.values_stride = odd_lines(largest * tile_values_);
+    result.sums_stride = odd_lines(largest * tile_sums_);
     return result;
   }
 

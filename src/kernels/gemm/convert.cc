@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/gemm/kernel.h"
+#include "kernels/prefetch.h"
 #include "kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -17,8 +18,7 @@ namespace {
 
 // Weights that are decoded come from memory, and nothing else would hide the wait when there are few rows.
 HWY_INLINE void fetch_ahead(const void* weights) {
-  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(weights) + kLookAhead;
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+  prefetch_at(reinterpret_cast<std::uintptr_t>(weights) + kLookAhead);
 }
 
 template <class Code>

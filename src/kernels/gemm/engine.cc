@@ -3,15 +3,12 @@
 #include <algorithm>
 
 #include "base/float_mode.h"
-#include "base/memory.h"
 #include "kernels/encode/encode.h"
 #include "kernels/gemm/engine_instructions.h"
+#include "kernels/lines.h"
 
 namespace bitwright {
 namespace {
-
-constexpr auto kLine = static_cast<Index>(kCacheLine);
-constexpr Index kFloatBytes = sizeof(float);
 
 // Offsets in scratch memory, which starts with a piece of the rows.
 struct ScratchParts {

@@ -2,12 +2,15 @@
 
 #include <algorithm>
 
+#include "kernels/lines.h"
+#include "kernels/prefetch.h"
 #include "kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/gemm/finishing.cc"
 #include <hwy/foreach_target.h>
 
+#include "kernels/gemm/byte_dot-inl.h"
 #include "kernels/vector/math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -20,20 +23,8 @@ namespace {
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = HWY_TARGET == HWY_AVX3 ? 4 : 2;
 constexpr Index kWidth = kTileVectors * kLanes;
-constexpr Index kLineBytes = 64;
-constexpr Index kLineFloats = kLineBytes / sizeof(float);
 
 using Sum = decltype(Ints::raw);
-
-// Highway's targets do not promise VNNI, so the instruction is spelled out. It is volatile, or GCC would
-// reorder a step until it runs out of registers.
-HWY_INLINE void add_products(Sum& sums, Ints left, Ints right) {
-#if HWY_TARGET == HWY_AVX3
-  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(left.raw), "v"(right.raw));
-#else
-  asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(left.raw), "x"(right.raw));
-#endif
-}
 
 // What one block's tiles share.
 struct Job {
@@ -153,16 +144,15 @@ class FinishingTiles {
     const std::int32_t* const end = right + job.product.steps * kWidth;
     std::uintptr_t prefetch = job.prefetch;
     for (; right != end; right += kWidth, left += kLaneBytes, prefetch += prefetch_step) {
-      __builtin_prefetch(reinterpret_cast<const void*>(prefetch), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+      prefetch_at(prefetch);
       Ints weights[kVectors];
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) weights[v] = load(right + v * kLanes);
 #pragma GCC unroll 6
       for (int row = 0; row < kRows; ++row) {
-        std::int32_t lane = 0;
-        std::memcpy(&lane, left + row * stride, sizeof lane);
+        const Ints codes = broadcast_lane(left + row * stride);
 #pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v) add_products(sums[row][v], hn::Set(kInts, lane), weights[v]);
+        for (int v = 0; v < kVectors; ++v) add_dot(sums[row][v], codes, weights[v]);
       }
     }
     job.prefetch = prefetch;
@@ -218,7 +208,7 @@ void run_panel(Job& job) {
 void multiply_and_finish(const BlockProduct& product, const Epilogue& epilogue, const SumBlock& block) {
   Job job(product, epilogue, block);
   // The next panel is spread over this one's tiles, at most a cache line for each step.
-  job.prefetch_step = std::min(ceil_div(kWidth * kLaneBytes, ceil_div(block.rows, kTileRows)), kLineBytes);
+  job.prefetch_step = std::min(ceil_div(kWidth * kLaneBytes, ceil_div(block.rows, kTileRows)), kLine);
   for (Index first = 0; first < block.columns; first += kWidth) {
     job.move_to_panel(first);
     if (job.columns == kWidth) {

@@ -3,17 +3,15 @@
 #include <algorithm>
 #include <cstring>
 
-#include "base/memory.h"
 #include "kernels/gemm/convert.h"
 #include "kernels/gemm/engine.h"
 #include "kernels/gemm/finishing.h"
 #include "kernels/gemm/followers.h"
 #include "kernels/gemm/word_stream.h"
+#include "kernels/lines.h"
 
 namespace bitwright {
 namespace {
-
-constexpr auto kLine = static_cast<Index>(kCacheLine);
 
 // On Zen 3, halving or doubling any of these four moves MiniLM and ResNet-50 by 5% at most.
 constexpr Index kShortBlock = 48;  // rows

@@ -3,25 +3,18 @@
 #include <algorithm>
 #include <numeric>
 
-#include "base/memory.h"
 #include "formats/encode.h"
 #include "kernels/gemm/convert.h"
 #include "kernels/gemm/gather.h"
+#include "kernels/lines.h"
 
 namespace bitwright {
-namespace {
-
-constexpr auto kLine = static_cast<Index>(kCacheLine);
-
-// An odd number of cache lines, so that a tile's rows fall into different sets of the cache.
-Index packed_stride(const GemmKernel& kernel, Index depth) {
-  return (ceil_div(ceil_div(depth, values_per_step(kernel.lane)) * kLaneBytes, kLine) | 1) * kLine;
-}
-
-}  // namespace
 
 RowPacker::RowPacker(const GemmKernel& kernel, Index depth, Index most_rows)
-    : kernel_(&kernel), depth_(depth), most_rows_(most_rows), stride_(packed_stride(kernel, depth)) {}
+    : kernel_(&kernel),
+      depth_(depth),
+      most_rows_(most_rows),
+      stride_(odd_lines(ceil_div(depth, values_per_step(kernel.lane)) * kLaneBytes)) {}
 
 // The rows, a spare one of twice the size for values on their way to being widened or narrowed, and the
 // terms.

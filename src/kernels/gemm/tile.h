@@ -14,6 +14,7 @@
 #pragma once
 
 #include "kernels/gemm/kernel.h"
+#include "kernels/prefetch.h"
 
 namespace bitwright {
 
@@ -23,11 +24,6 @@ struct LanesOf {
 };
 template <class T, int kCount>
 using Lanes = typename LanesOf<T, kCount>::Type;
-
-/// Into the second-level cache. The address need not be that of anything.
-[[gnu::always_inline]] inline void prefetch_at(std::uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
-}
 
 template <class Dot>
 class Tiles {

@@ -9,6 +9,8 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "kernels/gemm/convert.h"
+#include "kernels/gemm/zero_points.h"
+#include "kernels/lines.h"
 
 namespace bitwright {
 namespace {
@@ -17,45 +19,8 @@ namespace {
 constexpr Index kWordSteps = 128;
 constexpr Index kColumnsAtOnce = 16;  // fill a cache line of each step
 
-// Floats between made columns: an odd number of cache lines, with room for one value past the depth.
-Index made_stride(Index depth) { return (ceil_div(depth + 1, 16) | 1) * 16; }
-
-Index block_count(const QuantizedWeights& weights) {
-  return weights.block > 0 ? std::max<Index>(ceil_div(weights.depth, weights.block), 1) : 1;
-}
-
-template <class Weights, class Visit>
-void for_each_block(Weights& weights, const Visit& visit) {
-  const Index blocks = block_count(weights);
-  for (Index i = 0; i < weights.columns * blocks; ++i) {
-    const Index first = i % blocks * weights.block;
-    const Index length = std::min(weights.block, weights.depth - first);
-    visit(std::span(weights.codes).subspan(i / blocks * weights.depth + first, length), weights.scalings[i]);
-  }
-}
-
-bool zero_points_fold(const QuantizedWeights& weights) {
-  bool fits = true;
-  for_each_block(weights, [&](std::span<const std::int8_t> codes, Scaling scaling) {
-    if (scaling.zero_point == 0 || codes.empty()) return;
-    std::int8_t least = INT8_MAX;
-    std::int8_t most = INT8_MIN;
-    for (const std::int8_t code : codes) {  // the compiler does not vectorize std::minmax
-      least = std::min(least, code);
-      most = std::max(most, code);
-    }
-    fits &= least - scaling.zero_point >= -128 && most - scaling.zero_point <= 127;
-  });
-  return fits;
-}
-
-void fold_zero_points(QuantizedWeights& weights) {
-  for_each_block(weights, [](std::span<std::int8_t> codes, Scaling& scaling) {
-    const std::int32_t zero_point = std::exchange(scaling.zero_point, 0);
-    if (zero_point == 0) return;
-    for (std::int8_t& code : codes) code = static_cast<std::int8_t>(code - zero_point);
-  });
-}
+// Floats between made columns, with room for one value past the depth.
+Index made_stride(Index depth) { return odd_lines((depth + 1) * kFloatBytes) / kFloatBytes; }
 
 // Whether trimming beats widening to 16 bits, in instructions for a column and a vector of rows. A few
 // columns stand for all.
@@ -220,7 +185,7 @@ void PackedWeights::choose_sums(const QuantizedWeights& weights, LeftType left) 
 }
 
 void PackedWeights::add_band(QuantizedWeights band, Index first_column) {
-  if (zero_points_fold(band)) fold_zero_points(band);
+  fold_zero_points(band);
   record_terms(band, first_column);
   if (left_type_ == LeftType::words) choose_word_sums(band);
   if (kernel_->trims_pairs()) trim(band);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/prefetch.h"
 #include "kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -35,8 +36,7 @@ HWY_INLINE Ints multiply_pairs(const std::byte* left, const std::byte* weights) 
 template <Index kSteps>
 HWY_INLINE void add_steps(const std::byte* left, const std::byte* weights, Index width, std::int32_t* sums) {
   const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(weights) + kLookAhead;
-  for (Index i = 0; i < 2 * width * kSteps; i += kCacheLine)
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead + i), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+  for (Index i = 0; i < 2 * width * kSteps; i += kCacheLine) prefetch_at(ahead + i);
   for (Index column = 0; column < width; column += kLanes) {
     Ints total = load(sums + column);
 #pragma GCC unroll 4
