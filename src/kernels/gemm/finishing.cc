@@ -17,12 +17,13 @@ HWY_BEFORE_NAMESPACE();
 namespace bitwright::HWY_NAMESPACE {
 namespace {
 
-#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
-
-// The tile of the VNNI kernel whose panels these are.
-constexpr int kTileRows = 6;
+// Of the panels that these tiles read.
 constexpr int kTileVectors = HWY_TARGET == HWY_AVX3 ? 4 : 2;
 constexpr Index kWidth = kTileVectors * kLanes;
+
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+
+constexpr int kTileRows = 6;
 
 using Sum = decltype(Ints::raw);
 
@@ -234,7 +235,7 @@ bitwright::FinishingKernel bitwright::finishing_kernel(const GemmKernel& kernel,
                        (kernel.isa == Isa::avx512_vnni || kernel.isa == Isa::avx_vnni);
   const bool is_plain = epilogue.output.dtype == DType::f32 && epilogue.residual.dtype == DType::f32 &&
                         !epilogue.gating && epilogue.factor.data == nullptr;
-  if (!is_vnni || !is_plain) return nullptr;
+  if (!is_vnni || !is_plain || kernel.panel_width != BITWRIGHT_COPY_FOR(kernel.isa, kWidth)) return nullptr;
   return BITWRIGHT_COPY_FOR(kernel.isa, kFinishing);
 }
 #endif

@@ -54,11 +54,15 @@ using ByteDot = Remainders<Bytes>::Dot<4, 2>;
 
 }  // namespace
 
-extern constexpr GemmKernel kAvx2F32 = Tiles<FloatDot>::float_kernel("avx2 f32", Isa::avx2);
-extern constexpr GemmKernel kAvx2Int16 = Tiles<WordDot>::kernel("avx2 int16", Isa::avx2, Lane::i16x2);
 extern constexpr RemainderKernel kAvx2Remainders = Remainders<Bytes>::kernel();
-extern constexpr GemmKernel kAvx2Int8 =
-    Tiles<ByteDot>::trimming_kernel("avx2 int8", Isa::avx2, kAvx2Remainders);
+
+constexpr GemmKernel kKernels[] = {
+    Tiles<ByteDot>::trimming_kernel("avx2 int8", Isa::avx2, kAvx2Remainders),
+    Tiles<WordDot>::kernel("avx2 int16", Isa::avx2, Lane::i16x2),
+    Tiles<FloatDot>::float_kernel("avx2 f32", Isa::avx2),
+};
+
+extern constexpr std::span<const GemmKernel> kAvx2Kernels = kKernels;
 
 }  // namespace bitwright
 HWY_POP_ATTRIBUTES

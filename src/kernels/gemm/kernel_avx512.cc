@@ -48,12 +48,16 @@ using ByteDot = Remainders<Bytes>::Dot<4, 4>;
 
 }  // namespace
 
-extern constexpr GemmKernel kAvx512F32 = Tiles<FloatDot>::float_kernel("avx512 f32", Isa::avx512);
-extern constexpr GemmKernel kAvx512Int16 = Tiles<WordDot>::kernel("avx512 int16", Isa::avx512, Lane::i16x2);
 extern const RemainderKernel kAvx2Remainders;
 constexpr RemainderKernel kAvx512Remainders = Remainders<Bytes>::kernel(&kAvx2Remainders);
-extern constexpr GemmKernel kAvx512Int8 =
-    Tiles<ByteDot>::trimming_kernel("avx512 int8", Isa::avx512, kAvx512Remainders);
+
+constexpr GemmKernel kKernels[] = {
+    Tiles<ByteDot>::trimming_kernel("avx512 int8", Isa::avx512, kAvx512Remainders),
+    Tiles<WordDot>::kernel("avx512 int16", Isa::avx512, Lane::i16x2),
+    Tiles<FloatDot>::float_kernel("avx512 f32", Isa::avx512),
+};
+
+extern constexpr std::span<const GemmKernel> kAvx512Kernels = kKernels;
 
 }  // namespace bitwright
 HWY_POP_ATTRIBUTES

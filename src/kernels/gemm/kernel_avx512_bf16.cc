@@ -20,10 +20,13 @@ struct PairDot {
   }
 };
 
+constexpr GemmKernel kKernels[] = {
+    Tiles<PairDot>::kernel("avx512 bf16", Isa::avx512_bf16, Lane::bf16x2),
+};
+
 }  // namespace
 
-extern constexpr GemmKernel kAvx512Bf16 =
-    Tiles<PairDot>::kernel("avx512 bf16", Isa::avx512_bf16, Lane::bf16x2);
+extern constexpr std::span<const GemmKernel> kAvx512Bf16Kernels = kKernels;
 
 }  // namespace bitwright
 HWY_POP_ATTRIBUTES

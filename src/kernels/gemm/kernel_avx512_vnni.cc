@@ -33,12 +33,14 @@ struct WordDot {
   }
 };
 
+constexpr GemmKernel kKernels[] = {
+    Tiles<ByteDot>::kernel("avx512-vnni int8", Isa::avx512_vnni, Lane::u8i8x4),
+    Tiles<WordDot>::kernel("avx512-vnni int16", Isa::avx512_vnni, Lane::i16x2),
+};
+
 }  // namespace
 
-extern constexpr GemmKernel kAvx512VnniInt8 =
-    Tiles<ByteDot>::kernel("avx512-vnni int8", Isa::avx512_vnni, Lane::u8i8x4);
-extern constexpr GemmKernel kAvx512VnniInt16 =
-    Tiles<WordDot>::kernel("avx512-vnni int16", Isa::avx512_vnni, Lane::i16x2);
+extern constexpr std::span<const GemmKernel> kAvx512VnniKernels = kKernels;
 
 }  // namespace bitwright
 HWY_POP_ATTRIBUTES

@@ -34,12 +34,14 @@ struct WordDot {
   }
 };
 
+constexpr GemmKernel kKernels[] = {
+    Tiles<ByteDot>::kernel("avx-vnni int8", Isa::avx_vnni, Lane::u8i8x4),
+    Tiles<WordDot>::kernel("avx-vnni int16", Isa::avx_vnni, Lane::i16x2),
+};
+
 }  // namespace
 
-extern constexpr GemmKernel kAvxVnniInt8 =
-    Tiles<ByteDot>::kernel("avx-vnni int8", Isa::avx_vnni, Lane::u8i8x4);
-extern constexpr GemmKernel kAvxVnniInt16 =
-    Tiles<WordDot>::kernel("avx-vnni int16", Isa::avx_vnni, Lane::i16x2);
+extern constexpr std::span<const GemmKernel> kAvxVnniKernels = kKernels;
 
 }  // namespace bitwright
 HWY_POP_ATTRIBUTES

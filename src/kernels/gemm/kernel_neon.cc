@@ -33,10 +33,14 @@ struct Words {
   }
 };
 
+constexpr GemmKernel kKernels[] = {
+    Tiles<ByLane<Words>>::kernel("neon int16", Isa::neon, Lane::i16x2),
+    Tiles<ByLane<Floats>>::float_kernel("neon f32", Isa::neon),
+};
+
 }  // namespace
 
-extern constexpr GemmKernel kNeonF32 = Tiles<ByLane<Floats>>::float_kernel("neon f32", Isa::neon);
-extern constexpr GemmKernel kNeonInt16 = Tiles<ByLane<Words>>::kernel("neon int16", Isa::neon, Lane::i16x2);
+extern constexpr std::span<const GemmKernel> kNeonKernels = kKernels;
 
 }  // namespace bitwright
 

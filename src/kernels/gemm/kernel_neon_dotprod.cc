@@ -50,11 +50,14 @@ void multiply(const PanelProduct& job) {
   }
 }
 
+constexpr GemmKernel kKernels[] = {
+    {kCentred.name, kCentred.isa, kCentred.lane, kCentred.lanes, kCentred.tile_rows, kCentred.panel_width,
+     multiply},
+};
+
 }  // namespace
 
-extern constexpr GemmKernel kNeonDotprodInt8 = {kCentred.name,  kCentred.isa,       kCentred.lane,
-                                                kCentred.lanes, kCentred.tile_rows, kCentred.panel_width,
-                                                multiply};
+extern constexpr std::span<const GemmKernel> kNeonDotprodKernels = kKernels;
 
 }  // namespace bitwright
 HWY_POP_ATTRIBUTES

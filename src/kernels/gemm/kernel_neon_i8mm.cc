@@ -152,10 +152,13 @@ void multiply(const PanelProduct& job) {
   }
 }
 
+constexpr GemmKernel kKernels[] = {
+    {kDots.name, kDots.isa, kDots.lane, kDots.lanes, 2 * kMostPairs, kDots.panel_width, multiply},
+};
+
 }  // namespace
 
-extern constexpr GemmKernel kNeonI8mmInt8 = {kDots.name,     kDots.isa,         kDots.lane, kDots.lanes,
-                                             2 * kMostPairs, kDots.panel_width, multiply};
+extern constexpr std::span<const GemmKernel> kNeonI8mmKernels = kKernels;
 
 }  // namespace bitwright
 HWY_POP_ATTRIBUTES

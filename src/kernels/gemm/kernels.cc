@@ -1,28 +1,33 @@
-// The table of kernels. Tests and benchmarks walk it, so a new row brings both.
+// Each instruction set's file ends with the table of its kernels, fastest first. Tests and benchmarks walk
+// those, so a new row brings both.
 #include <algorithm>
 
 #include "kernels/gemm/kernel.h"
 
 namespace bitwright {
 
-extern const GemmKernel kPortableF32, kPortableInt16;
-extern const GemmKernel kAvx2F32, kAvx2Int16, kAvx2Int8;
-extern const GemmKernel kAvx512F32, kAvx512Int16, kAvx512Int8;
-extern const GemmKernel kAvxVnniInt16, kAvxVnniInt8;
-extern const GemmKernel kAvx512VnniInt16, kAvx512VnniInt8, kAvx512Bf16;
-extern const GemmKernel kNeonF32, kNeonInt16, kNeonDotprodInt8, kNeonI8mmInt8;
+extern const std::span<const GemmKernel> kPortableKernels, kNeonKernels, kNeonDotprodKernels,
+    kNeonI8mmKernels;
+extern const std::span<const GemmKernel> kAvx2Kernels, kAvxVnniKernels, kAvx512Kernels, kAvx512VnniKernels,
+    kAvx512Bf16Kernels;
 
 std::vector<const GemmKernel*> gemm_kernels(Isa isa) {
-  std::vector<const GemmKernel*> kernels = {
+  const std::initializer_list<std::span<const GemmKernel>> tables = {
 #ifdef __x86_64__
-      &kAvx512Bf16,  &kAvx512VnniInt8, &kAvx512VnniInt16, &kAvx512Int8, &kAvx512Int16, &kAvx512F32,
-      &kAvxVnniInt8, &kAvxVnniInt16,   &kAvx2Int8,        &kAvx2Int16,  &kAvx2F32,
+      kAvx512Bf16Kernels, kAvx512VnniKernels, kAvx512Kernels, kAvxVnniKernels, kAvx2Kernels,
 #elif defined(__aarch64__)
-      &kNeonI8mmInt8, &kNeonDotprodInt8, &kNeonInt16, &kNeonF32,
+      kNeonI8mmKernels,
+      kNeonDotprodKernels,
+      kNeonKernels,
 #endif
-      &kPortableF32, &kPortableInt16,
+      kPortableKernels,
   };
-  std::erase_if(kernels, [isa](const GemmKernel* kernel) { return !includes(isa, kernel->isa); });
+  std::vector<const GemmKernel*> kernels;
+  for (const std::span<const GemmKernel> table : tables) {
+    for (const GemmKernel& kernel : table) {
+      if (includes(isa, kernel.isa)) kernels.push_back(&kernel);
+    }
+  }
   return kernels;
 }
 

@@ -6,8 +6,11 @@
 //     static Vector add(Vector sums, Vector left, Vector right);     // sums + left . right, lane by lane
 //   };
 //
-// It may also have `add_two(sums, left, right, next_left, next_right)`, if two steps are cheaper together,
-// or `add_four`, which takes a whole tile through four steps (see neon_dots.h).
+// It then lists `Tiles<Dot>::kernel(...)`, or `float_kernel` for float32, in the table at the end of its
+// file.
+//
+// The struct may also have `add_two(sums, left, right, next_left, next_right)`, if two steps are cheaper
+// together, or `add_four`, which takes a whole tile through four steps (see neon_dots.h).
 //
 // Include this after kernel.h and after the file's target pragma: it must be compiled for that target, and
 // nothing that other files share may be.
@@ -47,6 +50,7 @@ class Tiles {
   static constexpr Index kVectorBytes = sizeof(Vector);
   static constexpr Index kLanes = kVectorBytes / kLaneBytes;
   static constexpr Index kWidth = kLanes * Dot::kVectors;
+  static_assert(64 % kWidth == 0, "blocks of columns and of keys are multiples of 64, and start at a panel");
   static constexpr bool kSumsFloats = std::is_same_v<Vector, Lanes<float, kLanes>>;
 
   struct Cursor {
