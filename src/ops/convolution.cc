@@ -40,6 +40,9 @@ class Convolution final : public Op {
     spec.weights.values = Tensor(in.dtype(1), in.shape(1), nullptr);
     const Index rank = in.rank(0);
     const LayerGeometry geometry(spec, permuted(in.shape(0), to_channels_last(rank)));
+    if (spec.output_dtype == DType::i32 && spec.shape().depth() > kSafeDepth) {
+      fail("sums of {} products are not supported; the most is {}", spec.shape().depth(), kSafeDepth);
+    }
     const Lane lane = spec.output_dtype == DType::f32 ? Lane::f32 : Lane::u8i8x4;
     return {.outputs = {{spec.output_dtype, permuted(geometry.output, to_channels_first(rank))}},
             .run = [this](const Call& call) { run(call); },

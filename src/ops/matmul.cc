@@ -132,35 +132,51 @@ class CodeOperand {
   int flip_;
 };
 
-// Packs, and so allocates, on every call.
-void multiply_codes(const ProductShape& shape, Index i, const Call& call) {
+// Product `i`, over `length` values of the depth from `first` on. It packs, and so allocates, on every call.
+void multiply_codes(const ProductShape& shape, Index i, Index first, Index length, const Call& call,
+                    std::uint32_t* sums) {
   const auto [rows, columns, depth, products] = shape.size;
   const CodeOperand a(call, 0);
   const CodeOperand b(call, 1);
   const Index first_row = shape.a_matrix(i) * rows;
   const Index first_column = shape.b_matrix(i) * columns;
-  std::vector<std::uint8_t> left(rows * depth);
+  std::vector<std::uint8_t> left(rows * length);
   std::vector<Scaling> row_scalings(rows);
-  for (Index j = 0; j < rows * depth; ++j) left[j] = a.code(first_row * depth + j);
-  for (Index row = 0; row < rows; ++row) row_scalings[row].zero_point = a.zero_point(first_row + row);
-  QuantizedWeights right{std::vector<std::int8_t>(columns * depth), std::vector<Scaling>(columns), columns,
-                         depth, depth};
+  for (Index row = 0; row < rows; ++row) {
+    row_scalings[row].zero_point = a.zero_point(first_row + row);
+    for (Index k = 0; k < length; ++k) left[row * length + k] = a.code((first_row + row) * depth + first + k);
+  }
+  QuantizedWeights right{std::vector<std::int8_t>(columns * length), std::vector<Scaling>(columns), columns,
+                         length, length};
   for (Index column = 0; column < columns; ++column) {
     right.scalings[column].zero_point = b.zero_point(first_column + column) - 128;
-    for (Index k = 0; k < depth; ++k) {
-      right.codes[column * depth + k] =
-          static_cast<std::int8_t>(b.code(first_column * depth + k * columns + column) - 128);
+    for (Index k = 0; k < length; ++k) {
+      right.codes[column * length + k] =
+          static_cast<std::int8_t>(b.code(first_column * depth + (first + k) * columns + column) - 128);
     }
   }
   const GemmKernel& kernel = PackedWeights::choose_kernel(right, LeftType::codes);
   const PackedWeights weights(std::move(right), kernel);
-  const Gemm gemm(kernel, {rows, columns, depth}, call.pool.threads());
-  const Product product{
-      .left = {reinterpret_cast<const std::byte*>(left.data()), DType::u8, depth, nullptr,
-               row_scalings.data(), 1},
-      .weights = &weights,
-      .epilogue = {.output = {call.out() + byte_size(DType::i32, i * rows * columns), columns, DType::i32}}};
+  const Gemm gemm(kernel, {rows, columns, length}, call.pool.threads());
+  const Product product{.left = {reinterpret_cast<const std::byte*>(left.data()), DType::u8, length, nullptr,
+                                 row_scalings.data(), 1},
+                        .weights = &weights,
+                        .epilogue = {.output = {reinterpret_cast<std::byte*>(sums), columns, DType::i32}}};
   gemm.run([&](Index) { return product; }, call.pool, allocate(gemm.scratch_bytes()).get());
+}
+
+// The GEMM gives int32 only for sums that cannot overflow. Longer ones are added up here, and may wrap
+// around.
+void multiply_whole_depth(const ProductShape& shape, Index i, const Call& call) {
+  const Index depth = shape.size.depth;
+  const Index count = shape.size.rows * shape.size.columns;
+  std::uint32_t* const sums = call.out<std::uint32_t>() + i * count;
+  multiply_codes(shape, i, 0, std::min(depth, kSafeDepth), call, sums);
+  for (Index first = kSafeDepth; first < depth; first += kSafeDepth) {
+    std::vector<std::uint32_t> more(count);
+    multiply_codes(shape, i, first, std::min(depth - first, kSafeDepth), call, more.data());
+    for (Index j = 0; j < count; ++j) sums[j] += more[j];
+  }
 }
 
 Prepared matmul_integer(Inputs& in) {
@@ -168,7 +184,7 @@ Prepared matmul_integer(Inputs& in) {
   CodeOperand::check(in, 0, shape.size.rows);
   CodeOperand::check(in, 1, shape.size.columns);
   const auto run = [shape](const Call& call) {
-    call.pool.run(shape.size.products, [&](Index i, int) { multiply_codes(shape, i, call); });
+    call.pool.run(shape.size.products, [&](Index i, int) { multiply_whole_depth(shape, i, call); });
   };
   return {.outputs = {{DType::i32, shape.output}}, .run = run, .work = shape.work(Lane::u8i8x4)};
 }

@@ -329,6 +329,22 @@ def test_weights_packed_in_bands_are_exact(depth):
     np.testing.assert_array_equal(found, a.astype(np.int64) @ (b.astype(np.int64) - zero_points))
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_integer_sums_too_long_for_one_pass_are_exact(dtype):
+    random = np.random.default_rng(0)
+    a = random.integers(0, 256, (3, 70001), np.uint8)
+    b = random.integers(0, 256, (70001, 5), np.uint8).view(dtype)
+    expected = (a.astype(np.int64) - 5) @ b.astype(np.int64)
+    nodes, zero = [node("MatMulInteger", ["a", "b", "az"], ["y"])], {"az": np.uint8(5)}
+    for feed, weights in [({"a": a}, zero | {"b": b}), ({"a": a, "b": b}, zero)]:
+        np.testing.assert_array_equal(run_ours(make_model(nodes, feed, ["y"], weights), feed)[0], expected)
+
+    feed = {"x": a[..., None]}
+    model = make_model([node("ConvInteger", ["x", "w"], ["y"])], feed, ["y"], {"w": b.T[..., None].copy()})
+    with pytest.raises(bitwright.Error, match="sums of 70001 products are not supported"):
+        run_ours(model, feed)
+
+
 def attention_nodes(guarded):
     guard = [node("IsNaN", ["p"], ["bad"]), node("Where", ["bad", "zero", "p"], ["g"])] if guarded else []
     return [

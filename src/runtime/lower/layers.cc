@@ -196,13 +196,17 @@ void lower_integer_form(Editor& editor, const Node& node, const KnownTypes& type
   spec.input_mode = LayerInputMode::given;
   spec.output_dtype = DType::i32;
   std::vector<std::string> inputs = {node.inputs[0], "", node.has_input(2) ? node.inputs[2] : ""};
+  const Node* const last = take_scales(editor, node, spec, inputs);
+  // A layer gives sums that could overflow only as floats.
+  if (spec.shape().depth() > kSafeDepth &&
+      (last == nullptr || !suits_integer_kernels(spec.kind, spec.weights, spec.shape())))
+    return;
   if (codes == DType::i8) {
     if (!node.has_input(2))
       inputs[kLayerZeroPoint] = editor.add_constant("zero_point", Constant::scalar<std::int8_t>(0));
     for (const LayerInput i : {kLayerValues, kLayerZeroPoint})
       inputs[i] = shift_to_unsigned(editor, inputs[i]);
   }
-  const Node* const last = take_scales(editor, node, spec, inputs);
   place_layer(editor, node, last != nullptr ? *last : node, spec, std::move(inputs));
 }
 
