@@ -5,34 +5,11 @@
 
 #include "base/memory.h"
 #include "base/memory_limit.h"
+#include "formats/parts.h"
 #include "formats/steps.h"
 
 namespace bitwright {
 namespace {
-
-// The type and shape of each part. One that the format does not have is of undefined type.
-struct PartTypes {
-  TensorType codes;
-  TensorType block_scales;
-  TensorType outer_scales;
-  TensorType zero_points;
-};
-
-PartTypes part_types(const Encoded& encoded) {
-  const Format& format = encoded.format;
-  PartTypes types{.codes = {DType::u8, {encoded.rows, encoded.row_bytes()}}};
-  if (format.has_outer_scale())
-    types.outer_scales = {DType::f32, {format.per == Grouping::row ? encoded.rows : 1}};
-  if (format.has_blocks()) {
-    const Index rows = encoded.block_scale_row(round_up(encoded.rows, format.block_rows()));
-    types.block_scales = {format.has_byte_scales() ? DType::u8 : DType::f32,
-                          {rows, ceil_div(encoded.columns, format.block)}};
-  }
-  if (format.scale_rule == ScaleRule::affine) {
-    types.zero_points = {DType::i32, (format.has_blocks() ? types.block_scales : types.outer_scales).shape};
-  }
-  return types;
-}
 
 Tensor allocate_part(const TensorType& type) {
   return type.dtype == DType::undefined ? Tensor() : Tensor(type.dtype, type.shape);

@@ -3,11 +3,11 @@
 #include <algorithm>
 
 #include "base/function_ref.h"
+#include "formats/arithmetic.h"
 
 namespace bitwright {
 namespace {
 
-constexpr Index kTileSide = 32;
 constexpr Index kFaceSide = 16;
 constexpr Index kFaceRows = 64;  // in a tile
 
@@ -25,7 +25,7 @@ Index tile_count(const Encoded& encoded, Index matrices) {
     fail("{} rows are not those of {} equal matrices", encoded.rows, matrices);
   }
   if (matrices == 0) return 0;
-  return matrices * ceil_div(encoded.rows / matrices, kTileSide) * ceil_div(encoded.columns, kTileSide);
+  return matrices * ceil_div(encoded.rows / matrices, kEngineTile) * ceil_div(encoded.columns, kEngineTile);
 }
 
 void for_each_face_row(const Encoded& encoded, Index matrices, FunctionRef<void(const FaceRow&)> body) {
@@ -35,9 +35,9 @@ void for_each_face_row(const Encoded& encoded, Index matrices, FunctionRef<void(
   const Index exponent_bytes = bytes - kFaceRows * run_bytes;
   for (Index row = 0; row < encoded.rows; ++row) {
     const Index height = encoded.rows / matrices;
-    const Index padded_row = row / height * round_up(height, kTileSide) + row % height;
+    const Index padded_row = row / height * round_up(height, kEngineTile) + row % height;
     for (Index run = 0; run < runs; ++run) {
-      const Index tile = padded_row / kTileSide * ceil_div(runs, 2) + run / 2;
+      const Index tile = padded_row / kEngineTile * ceil_div(runs, 2) + run / 2;
       const Index face = padded_row / kFaceSide % 2 * 2 + run % 2;
       const Index face_row = face * kFaceSide + padded_row % kFaceSide;
       body({.codes = row * encoded.row_bytes() + run * run_bytes,
@@ -65,7 +65,7 @@ Index tile_bytes(const Format& format) {
   if (format.hadamard || !(is_block_float || format.is_f32() || format.element == DType::bf16)) {
     fail("Tenstorrent's tiles hold f32, bf16, bfloat8_b, bfloat4_b or bfloat2_b, not {}", to_string(format));
   }
-  return kTileSide * kTileSide * format.element.bits / 8 + (is_block_float ? kFaceRows : 0);
+  return kEngineTile * kEngineTile * format.element.bits / 8 + (is_block_float ? kFaceRows : 0);
 }
 
 Tensor to_tiles(const Encoded& encoded, Index matrices) {

@@ -1,8 +1,8 @@
 #include "ops/packed_matrix.h"
 
-#include <cmath>
 #include <mutex>
 
+#include "formats/parts.h"
 #include "formats/steps.h"
 #include "kernels/encode/encode.h"
 #include "ops/operands.h"
@@ -28,23 +28,19 @@ Encoded outline_of(const PackedMatrix& matrix) {
           .columns = encoded_columns(matrix.format, matrix.columns)};
 }
 
+// A file has the parts that memory has, with whole codes and zero points in their own types.
 PackedTypes packed_types(const PackedMatrix& matrix) {
-  const Format& format = matrix.format;
   const Encoded outline = outline_of(matrix);
-  PackedTypes types;
-  const DType whole = whole_code_type(format);
-  types[kPackedCodes] = whole == DType::undefined ? TensorType{DType::u8, {outline.rows, outline.row_bytes()}}
-                                                  : TensorType{whole, {outline.rows, outline.columns}};
-  Shape innermost = {format.per == Grouping::row ? outline.rows : 1};
-  if (format.has_outer_scale()) types[kPackedOuterScales] = TensorType{DType::f32, innermost};
-  if (format.has_blocks()) {
-    innermost = {outline.block_scale_row(round_up(outline.rows, format.block_rows())),
-                 ceil_div(outline.columns, format.block)};
-    types[kPackedScales] = TensorType{format.has_byte_scales() ? DType::u8 : DType::f32, innermost};
-  }
-  if (format.scale_rule == ScaleRule::affine)
-    types[kPackedZeroPoints] = TensorType{zero_point_type(format.element), innermost};
-  return types;
+  PartTypes parts = part_types(outline);
+  const DType whole = whole_code_type(matrix.format);
+  if (whole != DType::undefined) parts.codes = {whole, {outline.rows, outline.columns}};
+  if (parts.zero_points.dtype != DType::undefined)
+    parts.zero_points.dtype = zero_point_type(matrix.format.element);
+  const auto if_present = [](const TensorType& type) {
+    return type.dtype != DType::undefined ? std::optional(type) : std::nullopt;
+  };
+  return {parts.codes, if_present(parts.block_scales), if_present(parts.zero_points),
+          if_present(parts.outer_scales)};
 }
 
 Tensor with_type(const Tensor& values, DType dtype) {
@@ -154,7 +150,7 @@ Tensor unpacked_codes(const Encoded& encoded, DType dtype) {
 // What one step of a code is worth, in each block of each row.
 Tensor step_sizes(const Encoded& encoded) {
   const Format& format = encoded.format;
-  const float unit = format.scale_type == ScaleType::e8m0 ? std::ldexp(1.0F, 2 - format.element.bits) : 1;
+  const float unit = integer_unit(format);
   Tensor steps(DType::f32, encoded.block_scales.shape());
   for (Index i = 0; i < steps.size(); ++i) {
     const float scale = format.has_byte_scales()
