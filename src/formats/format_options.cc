@@ -72,7 +72,7 @@ class FormatRefiner {
   }
 
   Format refine(std::optional<Grouping> usual) && {
-    format_.hadamard = options_.flag("hadamard").value_or(false);
+    format_.hadamard = options_.flag("hadamard").value_or(format_.hadamard);
     if (format_.scale_type == ScaleType::shared_exponent) {
       refuse_keys({"element", "per", "symmetric", "block", "scale", "scale_rule", "amax_epsilon", "min_scale",
                    "rounding", "seed"},
@@ -184,8 +184,10 @@ class FormatRefiner {
       refuse_keys({"amax_epsilon"}, R"(has an integer element, which takes "min_scale")");
     }
     constexpr double kMost = 65536;
-    format_.amax_epsilon = static_cast<float>(options_.number("amax_epsilon", 0, kMost).value_or(0));
-    format_.min_scale = static_cast<float>(options_.number("min_scale", 0, kMost).value_or(0));
+    format_.amax_epsilon =
+        static_cast<float>(options_.number("amax_epsilon", 0, kMost).value_or(format_.amax_epsilon));
+    format_.min_scale =
+        static_cast<float>(options_.number("min_scale", 0, kMost).value_or(format_.min_scale));
   }
 
   void read_rounding() {
@@ -228,18 +230,21 @@ double shortest_double(float value) {
 void add_scale_options(const Format& format, const Format& named, Options& options) {
   const bool is_unsigned = format.element.kind == Element::Kind::unsigned_integer;
   const bool is_symmetric = format.scale_rule == ScaleRule::symmetric;
-  if (is_symmetric == is_unsigned) options["symmetric"] = is_symmetric;
+  const bool is_implied =
+      format.element == named.element ? format.scale_rule == named.scale_rule : is_symmetric != is_unsigned;
+  if (!is_implied) options["symmetric"] = is_symmetric;
   if (format.scale_type != named.scale_type)
     options["scale"] = kScaleTypeNames[static_cast<int>(format.scale_type)];
-  if (format.block != named.block) options["block"] = format.block;
-  if (format.is_tiled) options["block"] = Shape{format.block, format.block};
+  if (format.block != named.block || format.is_tiled != named.is_tiled)
+    options["block"] = format.is_tiled ? Option(Shape{format.block, format.block}) : Option(format.block);
   if (format.has_outer_scale() && !format.is_tiled && format.per != named.per) {
     options["per"] = kGroupingNames[static_cast<int>(format.per)];
   }
-  if (format.scale_fit != ScaleFit::usual)
+  if (format.scale_fit != named.scale_fit)
     options["scale_rule"] = kScaleFitNames[static_cast<int>(format.scale_fit)];
-  if (format.amax_epsilon != 0) options["amax_epsilon"] = shortest_double(format.amax_epsilon);
-  if (format.min_scale != 0) options["min_scale"] = shortest_double(format.min_scale);
+  if (format.amax_epsilon != named.amax_epsilon)
+    options["amax_epsilon"] = shortest_double(format.amax_epsilon);
+  if (format.min_scale != named.min_scale) options["min_scale"] = shortest_double(format.min_scale);
 }
 
 }  // namespace
@@ -257,7 +262,7 @@ Options options_of(const Format& format) {
   if (format.rounding != named.rounding)
     options["rounding"] = kRoundingNames[static_cast<int>(format.rounding)];
   if (format.seed != 0) options["seed"] = static_cast<Index>(format.seed);
-  if (format.hadamard) options["hadamard"] = true;
+  if (format.hadamard != named.hadamard) options["hadamard"] = format.hadamard;
   if (format.packer != named.packer) options["packer"] = kPackerNames.at(static_cast<int>(format.packer) - 1);
   return options;
 }

@@ -132,6 +132,13 @@ struct Source {
 
 constexpr int kTrials = 16;
 
+TEST(Formats, EachRecordIsWhatItsNameGives) {
+  for (const Format& format : named_formats()) {
+    EXPECT_EQ(to_string(format), format.name);
+    EXPECT_TRUE(parse_format(format.name) == format) << format.name;
+  }
+}
+
 TEST(Encode, MatricesEqualTheReference) {
   Random random(1);
   ThreadPool pool(3);
