@@ -112,6 +112,22 @@ Index rows_sharing(const Shape& operand, const Shape& output) {
   return is_whole ? element_count(output, axis, rank_of(output) - 1) : 0;
 }
 
+// What the plan's kernel does, which for Winograd's form is fewer products and more weights than the plain
+// sum.
+Work work_of_layer(const LayerSpec& spec, const LayerGeometry& geometry, const ConvolutionPlan& plan) {
+  if (plan.work) {
+    Work work = work_on_lanes(plan.work->lane, plan.work->products);
+    work.weight_bytes = static_cast<double>(plan.work->weight_bytes);
+    return work;
+  }
+  // Every weight is used once at each place.
+  const Constant& weights = spec.weights.values;
+  Work work = work_of_products(is_coded(spec.left_type()) ? Lane::u8i8x4 : Lane::f32,
+                               {geometry.images, geometry.window.output_pixels(), weights.size()});
+  work.weight_bytes = static_cast<double>(byte_size(weights.dtype(), weights.size()));
+  return work;
+}
+
 class Layer final : public Op {
  public:
   explicit Layer(const LayerSpec& spec)

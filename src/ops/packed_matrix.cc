@@ -5,7 +5,6 @@
 #include "formats/parts.h"
 #include "formats/steps.h"
 #include "kernels/encode/encode.h"
-#include "ops/operands.h"
 #include "ops/registry.h"
 #include "ops/rounding.h"
 
@@ -115,11 +114,6 @@ class SharedEncoding {
   std::weak_ptr<const Encoded> in_use_;
 };
 
-// `values` has room for the encoded columns, which a rotation may have padded.
-void decode_whole_row(const Encoded& encoded, Index row, float* values) {
-  finish_row(encoded.format, decode_row(encoded, row, values), values, encoded.columns);
-}
-
 Constant permuted_constant(const Constant& source, const Shape& order) {
   return {{source.dtype(), permuted(source.shape(), order)},
           [source, order] { return compute("Transpose", {source.load()}, {{"perm", order}}); }};
@@ -160,30 +154,6 @@ Tensor step_sizes(const Encoded& encoded) {
   }
   return steps;
 }
-
-class Lookup final : public Op {
- public:
-  explicit Lookup(const PackedMatrix& table) : table_(table.load()), columns_(table.columns) {}
-
-  Prepared prepare(Inputs& in) const override {
-    IndexReader::require(in, 0);
-    ScratchLayout layout;
-    const auto rows = layout.add<float>(checked_product(in.threads(), table_.columns));
-    const auto run = [this, rows, count = in.count(0)](const Call& call) {
-      const IndexReader indices(call, 0);
-      for_each_item(call.pool, count, grain_for(columns_), [&](Index i, int thread) {
-        float* const row = rows.in(call) + thread * table_.columns;
-        decode_whole_row(table_, checked_index(indices[i], table_.rows), row);
-        std::copy_n(row, columns_, call.out<float>() + i * columns_);
-      });
-    };
-    return {{{DType::f32, joined({in.shape(0), {columns_}})}}, run, layout.bytes()};
-  }
-
- private:
-  Encoded table_;
-  Index columns_;
-};
 
 }  // namespace
 
@@ -284,6 +254,10 @@ std::optional<LayerWeights> PackedMatrix::as_codes() const {
   return weights;
 }
 
+void decode_whole_row(const Encoded& encoded, Index row, float* values) {
+  finish_row(encoded.format, decode_row(encoded, row, values), values, encoded.columns);
+}
+
 DType whole_code_type(const Format& format) {
   if (format.element.stored_bits() == 32) return DType::f32;
   const DType dtype = format.element;
@@ -310,10 +284,6 @@ Constant matrix_to_weights(const Format& format, const Constant& matrix, const S
   const Index taps = element_count(shape, 2, rank_of(shape));
   return (taps == 1 ? rows : permuted_constant(rows.reshaped({shape[0], taps, shape[1]}), {0, 2, 1}))
       .reshaped(shape);
-}
-
-std::unique_ptr<Op> make_lookup(Attributes& attributes) {
-  return std::make_unique<Lookup>(std::any_cast<PackedMatrix>(attributes.require<Payload>("table").value));
 }
 
 }  // namespace bitwright

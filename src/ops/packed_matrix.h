@@ -34,6 +34,9 @@ struct PackedMatrix {
   std::optional<LayerWeights> as_codes() const;
 };
 
+/// A row of the source's values. `values` has room for the encoded columns, which a rotation may have padded.
+void decode_whole_row(const Encoded& encoded, Index row, float* values);
+
 /// The type in which a file holds codes one to an element. It is undefined for those packed into bytes.
 DType whole_code_type(const Format& format);
 
@@ -44,8 +47,5 @@ bool has_blocks_along_outputs(const Format& format);
 /// after tap with the channels innermost, and the matrix is transposed if the blocks run along the outputs.
 Constant weights_to_matrix(const Format& format, const Constant& weights);
 Constant matrix_to_weights(const Format& format, const Constant& matrix, const Shape& shape);
-
-/// A step that gathers rows of the matrix in its attribute "table", and decodes only those.
-std::unique_ptr<Op> make_lookup(Attributes& attributes);
 
 }  // namespace bitwright

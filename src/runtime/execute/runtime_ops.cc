@@ -1,16 +1,16 @@
 #include "runtime/execute/runtime_ops.h"
 
-#include "ops/append.h"
-#include "ops/attention.h"
-#include "ops/code_blend.h"
-#include "ops/code_table.h"
+#include "ops/fused/append.h"
+#include "ops/fused/attention.h"
+#include "ops/fused/code_blend.h"
+#include "ops/fused/code_table.h"
+#include "ops/fused/lookup.h"
+#include "ops/fused/normalized_codes.h"
+#include "ops/fused/rotary.h"
+#include "ops/fused/split_operand.h"
 #include "ops/layer.h"
-#include "ops/normalized_codes.h"
-#include "ops/packed_matrix.h"
 #include "ops/pooling.h"
-#include "ops/rotary.h"
 #include "ops/rounding.h"
-#include "ops/split_operand.h"
 
 namespace bitwright {
 namespace {

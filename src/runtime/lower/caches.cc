@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "graph/pattern.h"
-#include "ops/append.h"
+#include "ops/fused/append.h"
 #include "ops/operands.h"
 #include "rewrite/channels.h"
 #include "runtime/execute/program.h"

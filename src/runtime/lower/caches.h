@@ -7,7 +7,7 @@
 namespace bitwright {
 
 /// A past that gains tokens, to be both an output of the graph and an attention step's keys or values, gets
-/// an Append step (ops/append.h).
+/// an Append step (ops/fused/append.h).
 void grow_caches_in_place(Editor& editor, const KnownTypes& types);
 
 /// If the node is an Append: the attention step that reads its result. Otherwise null.

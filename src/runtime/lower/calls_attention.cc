@@ -1,4 +1,4 @@
-#include "ops/attention.h"
+#include "ops/fused/attention.h"
 #include "runtime/lower/calls.h"
 
 namespace bitwright {

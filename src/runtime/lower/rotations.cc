@@ -1,5 +1,5 @@
 // RoPE, and the normalization of queries and keys, as steps that read their projections in place.
-#include "ops/rotary.h"
+#include "ops/fused/rotary.h"
 #include "rewrite/rotation_match.h"
 #include "runtime/execute/program.h"
 #include "runtime/lower/transformer.h"

@@ -1,7 +1,7 @@
 #include <bit>
 #include <cmath>
 
-#include "ops/split_operand.h"
+#include "ops/fused/split_operand.h"
 #include "runtime/execute/program.h"
 #include "runtime/lower/passes.h"
 

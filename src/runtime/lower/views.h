@@ -2,7 +2,7 @@
 #pragma once
 
 #include "graph/editor.h"
-#include "ops/view.h"
+#include "ops/fused/view.h"
 #include "rewrite/infer_types.h"
 
 namespace bitwright {

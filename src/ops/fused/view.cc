@@ -1,9 +1,9 @@
-#include "ops/view.h"
+#include "ops/fused/view.h"
 
 #include <algorithm>
 #include <ranges>
 
-#include "ops/append.h"
+#include "ops/fused/append.h"
 
 namespace bitwright {
 

@@ -1,4 +1,4 @@
-#include "ops/append.h"
+#include "ops/fused/append.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "ops/attention.h"
+#include "ops/fused/attention.h"
 
 #include <algorithm>
 
@@ -106,6 +106,13 @@ struct AttentionOutput {
 MaskRows mask_rows(const std::optional<View>& view, const std::byte* data, DType dtype, Index head) {
   if (!view) return {};
   return {data + byte_size(dtype, view->offset_of_matrix(head)), dtype, view->stride(-2), view->stride(-1)};
+}
+
+// If it `is_causal`, the keys that come after a query are left out.
+Work work_of_attention(Lane lane, const AttentionSize& size, bool is_causal) {
+  const Index square = std::min(size.queries, size.keys);
+  const Index scores = size.queries * size.keys - (is_causal ? square * (square - 1) / 2 : 0);
+  return work_of_products(lane, {size.heads, size.key_size + size.value_size, scores});
 }
 
 class AttentionOp final : public Op {

@@ -1,4 +1,4 @@
-#include "ops/rotary.h"
+#include "ops/fused/rotary.h"
 
 #include "kernels/vector/vector.h"
 #include "ops/operands.h"

@@ -1,4 +1,4 @@
-#include "ops/normalized_codes.h"
+#include "ops/fused/normalized_codes.h"
 
 #include "formats/encode.h"
 #include "kernels/vector/vector.h"

@@ -1,4 +1,4 @@
-#include "ops/code_blend.h"
+#include "ops/fused/code_blend.h"
 
 #include <numeric>
 

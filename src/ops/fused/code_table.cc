@@ -1,4 +1,4 @@
-#include "ops/code_table.h"
+#include "ops/fused/code_table.h"
 
 #include "kernels/conv/codes.h"
 #include "ops/operands.h"

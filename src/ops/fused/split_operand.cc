@@ -1,4 +1,4 @@
-#include "ops/split_operand.h"
+#include "ops/fused/split_operand.h"
 
 #include <algorithm>
 

@@ -27,7 +27,7 @@ struct ViewStep {
 /// cannot express is copied to scratch memory.
 class View {
  public:
-  /// All of input `input`. A cache (ops/append.h) is read where it lies, which may change in any run.
+  /// All of input `input`. A cache (ops/fused/append.h) is read where it lies, which may change in any run.
   View(Inputs& in, std::size_t input, bool may_be_cache = false);
 
   /// The shape that a step gives, if it does not need to be told.

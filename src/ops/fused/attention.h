@@ -3,7 +3,7 @@
 #pragma once
 
 #include "formats/scaling.h"
-#include "ops/view.h"
+#include "ops/fused/view.h"
 
 namespace bitwright {
 
