@@ -3,9 +3,10 @@
 from . import _core
 from ._attention import AttentionSupport, attention
 from ._budget import BudgetNotMet
-from ._core import Error, get_threads, instruction_set, set_threads
+from ._core import Error
 from ._data import ImageOptions
 from ._jobs import compare, formats, inspect, plans, quantize
+from ._process import get_threads, instruction_set, set_threads
 from ._quantized_tensor import QuantizedTensor
 from ._quantizer import DelayedScaling, Quantizer, qgemm
 from ._results import (
