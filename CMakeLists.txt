@@ -1,5 +1,10 @@
 cmake_minimum_required(VERSION 3.22)
-project(bitwright VERSION 0.1.0 LANGUAGES CXX)
+
+# The version stands in pyproject.toml alone.
+file(STRINGS pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS pyproject.toml)
+project(bitwright VERSION ${version} LANGUAGES CXX)
 
 option(BITWRIGHT_CLI "Build the bitwright executable" ON)
 option(BITWRIGHT_MPI "Let the executable run under mpirun, if MPI is found" ON)
@@ -35,11 +40,15 @@ embed_files(${PROJECT_SOURCE_DIR}/src/report/page "" ${PROJECT_BINARY_DIR}/gener
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.cc)
 add_library(bitwright STATIC ${library_sources})
-target_include_directories(bitwright PUBLIC include PRIVATE src ${PROJECT_BINARY_DIR}/generated)
+add_library(bitwright::bitwright ALIAS bitwright)
+target_include_directories(bitwright PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
+  PRIVATE src ${PROJECT_BINARY_DIR}/generated)
 target_compile_features(bitwright PUBLIC cxx_std_20)
 target_compile_definitions(bitwright PRIVATE BITWRIGHT_VERSION="${PROJECT_VERSION}")
-target_link_libraries(bitwright PRIVATE Threads::Threads
-  deps::fmt deps::highway deps::jpeg deps::json deps::minizip deps::png deps::protozero deps::toml deps::zlib)
+foreach(name IN ITEMS fmt highway jpeg json minizip png protozero toml zlib)
+  target_link_libraries(bitwright PRIVATE $<BUILD_INTERFACE:deps::${name}>)
+endforeach()
+target_link_libraries(bitwright PRIVATE Threads::Threads)
 
 # At -O2 alone, GCC vectorizes only loops whose length it knows.
 target_compile_options(bitwright PRIVATE -ftree-vectorize)
@@ -61,6 +70,8 @@ if(BITWRIGHT_PYTHON)
   add_subdirectory(python)
 endif()
 
+include(cmake/Install.cmake)
+
 if(BITWRIGHT_TESTS)
   file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/cpp/*.cc)
   add_executable(bitwright_tests ${test_sources})
@@ -70,6 +81,8 @@ if(BITWRIGHT_TESTS)
 
   add_executable(classify examples/classify.cc)
   target_link_libraries(classify PRIVATE bitwright)
+
+  add_subdirectory(tests/compat)
 
   add_executable(operator_table scripts/operator_table.cc)
   target_include_directories(operator_table PRIVATE src)

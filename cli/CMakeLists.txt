@@ -17,8 +17,8 @@ if(BITWRIGHT_MPI AND NOT SKBUILD)
   endif()
 endif()
 
-if(SKBUILD)
-  install(TARGETS bitwright_cli DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
-else()
-  install(TARGETS bitwright_cli)
+# In a wheel, auditwheel would put a Python script in the place of an executable that needs bundled libraries.
+if(SKBUILD AND PROJECT_IS_TOP_LEVEL)
+  target_link_libraries(bitwright_cli PRIVATE :libjpeg.a :libpng.a)
+  target_link_options(bitwright_cli PRIVATE LINKER:--as-needed)
 endif()

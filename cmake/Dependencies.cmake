@@ -5,6 +5,7 @@ set(missing_packages "")
 
 # Makes `header` available through the target deps::<name>.
 # LIBRARY is linked too; libraries that are used as headers alone give none.
+# The package's licence notice, if the system has it, goes to licenses/ in the build folder.
 function(find_dependency_files name package header)
   cmake_parse_arguments(PARSE_ARGV 3 arg "" "" "LIBRARY")
   find_path(${name}_HEADERS ${header})
@@ -18,6 +19,9 @@ function(find_dependency_files name package header)
   add_library(deps::${name} INTERFACE IMPORTED)
   target_include_directories(deps::${name} INTERFACE ${${name}_HEADERS})
   target_link_libraries(deps::${name} INTERFACE ${${name}_BINARY})
+  if(EXISTS /usr/share/doc/${package}/copyright)
+    configure_file(/usr/share/doc/${package}/copyright licenses/${name}.txt COPYONLY)
+  endif()
 endfunction()
 
 find_package(Threads REQUIRED)
@@ -43,7 +47,7 @@ if(BITWRIGHT_TESTS)
 endif()
 
 if(BITWRIGHT_PYTHON)
-  find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
   if(NOT Python_FOUND)
     list(APPEND missing_packages python3-dev)
   endif()

@@ -8,13 +8,21 @@ endif()
 set(package ${CMAKE_CURRENT_BINARY_DIR}/bitwright)
 
 file(GLOB module_sources CONFIGURE_DEPENDS src/*.cc)
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS NB_DOMAIN bitwright ${module_sources})
+# The stable ABI applies to wheels for Python 3.12 and later. nanobind's own sources cannot be one unit.
+set(CMAKE_UNITY_BUILD OFF)
+nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN bitwright ${module_sources})
 target_link_libraries(_core PRIVATE bitwright)
-set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF)
-# The static libraries' symbols stay private, so they cannot clash with those of torch or onnx.
-target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
-set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
-install(TARGETS _core LIBRARY DESTINATION bitwright COMPONENT python EXCLUDE_FROM_ALL)
+target_link_options(_core PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} UNITY_BUILD ${BITWRIGHT_UNITY})
+
+# nanobind's notice, and that of the hash map within it, which is the first comment of its header.
+if(SKBUILD)
+  file(GLOB nanobind_license ${NB_DIR}/../nanobind-*.dist-info/licenses/LICENSE)
+  configure_file(${nanobind_license} ${PROJECT_BINARY_DIR}/licenses/nanobind.txt COPYONLY)
+  file(READ ${NB_DIR}/ext/robin_map/include/tsl/robin_map.h header)
+  string(REGEX REPLACE "#ifndef.*" "" notice "${header}")
+  file(WRITE ${PROJECT_BINARY_DIR}/licenses/robin-map.txt "${notice}")
+endif()
 
 # Links to the sources complete the package in the build folder, so that edits to them need no build.
 file(MAKE_DIRECTORY ${package})

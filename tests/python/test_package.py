@@ -1,4 +1,4 @@
-"""The Python package's own behaviour: its forms of data, its results, threads, Ctrl-C and installing it."""
+"""The Python package's own behaviour: its forms of data, its results, threads and Ctrl-C."""
 
 import dataclasses
 import json
@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import threading
-import venv
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -172,20 +171,3 @@ def test_one_session_serves_several_threads():
 def test_importing_needs_only_numpy():
     code = "import sys, bitwright; print({'onnx', 'ml_dtypes', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
-
-
-@pytest.mark.slow
-def test_pip_installs_the_package_and_the_executable(tmp_path):
-    """Installs the last commit, not the working tree."""
-    venv.create(tmp_path / "venv", with_pip=True)
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-
-    def call(program, *words):
-        return subprocess.check_output(
-            [tmp_path / "venv" / "bin" / program, *words], cwd=tmp_path, env=environment, text=True
-        )
-
-    call("pip", "install", f"git+{ROOT.as_uri()}")
-    call("bitwright", "quantize", MODEL, "-o", "small.onnx")
-    code = "import bitwright as bw; (y,) = bw.Session('small.onnx').run(None, {'image': [[[[0] * 8] * 8]]})"
-    assert call("python", "-c", code + "; print(y.shape)") == "(1, 10)\n"
