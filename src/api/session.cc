@@ -6,6 +6,7 @@
 #include "base/at_scope_end.h"
 #include "base/cpu.h"
 #include "base/float_mode.h"
+#include "base/fork.h"
 #include "base/memory_limit.h"
 #include "quantize/export/export.h"
 #include "quantize/plan/engine_warnings.h"
@@ -52,12 +53,14 @@ std::uint64_t memory_to_do(const std::shared_ptr<MemoryAccount>& account, Functi
 
 }  // namespace
 
+// Every call delays forks, so a child finds the session between calls, with no lock held.
 class Session::State {
  public:
   State(const std::filesystem::path& path, const SessionOptions& options)
       : file(path.string()),
         pool(options.threads),
         account(std::make_shared<MemoryAccount>(options.memory_limit)) {
+    const ForkDelay no_fork;
     const std::optional<Plan> plan = find_session_plan(options.plan);
     const std::uint64_t reading_bytes =
         memory_to_do(account, [&] { source = std::make_shared<const Model>(load_model(path)); });
@@ -68,6 +71,7 @@ class Session::State {
 
   /// Lends `body` the engine, loading it if need be. Any number of threads may be in it.
   void with_engine(const TensorMap* inputs, FunctionRef<void(const Engine&)> body) {
+    const ForkDelay no_fork;
     std::unique_lock door(door_);
     if (!engine_) load(inputs);
     std::unique_lock lock(mutex_);
@@ -82,6 +86,7 @@ class Session::State {
   }
 
   void unload() {
+    const ForkDelay no_fork;
     const std::scoped_lock door(door_);
     if (!engine_) return;
     const std::unique_ptr<const Engine> old = replace_engine(nullptr);
@@ -90,6 +95,7 @@ class Session::State {
   }
 
   void set_plan(const std::string& name) {
+    const ForkDelay no_fork;
     PlannedGraph planned = apply(find_session_plan(name));
     const std::scoped_lock door(door_);
     if (engine_) replace_engine(make_engine(planned, nullptr));
@@ -98,11 +104,13 @@ class Session::State {
   }
 
   bool is_loaded() const {
+    const ForkDelay no_fork;
     const std::scoped_lock lock(mutex_);
     return engine_ != nullptr;
   }
 
   PlannedGraph planned() const {
+    const ForkDelay no_fork;
     const std::scoped_lock lock(mutex_);
     return planned_;
   }

@@ -7,6 +7,7 @@
 #include <list>
 #include <mutex>
 
+#include "base/fork.h"
 #include "base/memory_limit.h"
 
 namespace bitwright {
@@ -55,6 +56,8 @@ class BlockShelf {
     std::shared_ptr<std::byte> memory;
     std::size_t bytes;
   };
+
+  BlockShelf() { lock_during_forks(mutex_); }
 
   // A block travels in a list of its own, so that giving it back allocates nothing.
   std::list<Block> take(std::size_t bytes) {

@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/fork.h"
 
 namespace bitwright {
 namespace {
@@ -22,6 +23,8 @@ constexpr std::size_t kCheckedBytes = 1 << 17;  // smaller blocks come out of th
 constexpr std::size_t kSmallPage = 4096;
 
 struct ProcessLimits {
+  ProcessLimits() { lock_during_forks(mutex); }
+
   std::mutex mutex;
   std::multiset<std::uint64_t> of_jobs;
   std::atomic<std::uint64_t> least = 0;
@@ -30,7 +33,7 @@ struct ProcessLimits {
 };
 
 ProcessLimits& process_limits() {
-  static ProcessLimits limits;
+  static ProcessLimits& limits = *new ProcessLimits;
   return limits;
 }
 

@@ -1,7 +1,6 @@
 #include "base/thread_pool.h"
 
 #include <linux/futex.h>
-#include <pthread.h>
 #include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -16,6 +15,7 @@
 
 #include "base/error.h"
 #include "base/float_mode.h"
+#include "base/fork.h"
 #include "base/machine.h"
 #include "base/memory.h"
 
@@ -31,13 +31,6 @@ constexpr Index kMostTasks = (Index{1} << 31) - 1;  // a share keeps two task nu
 constexpr std::chrono::microseconds kSpinTime{1000};
 // Under a CPU quota that the threads can exhaust, time spent spinning is taken from the work.
 constexpr std::chrono::microseconds kRationedSpinTime{50};
-
-// Changes in the child of a fork, where the workers no longer exist.
-int fork_count() {
-  static std::atomic<int> count = 0;
-  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++count; });
-  return count.load(std::memory_order_relaxed);
-}
 
 // Spins for 5 to 20 microseconds, or until `ready()`.
 template <class Ready>
@@ -241,14 +234,22 @@ class ThreadPool::Crew {
   int forks_at_start_ = fork_count();
 };
 
-// Whoever sets `busy` owns the crew until they clear it.
+// Whoever passes owns the crew until they leave.
 struct ThreadPool::Gate {
+  // An owner from before a fork does not exist in the child, and would never leave.
+  bool try_to_pass() {
+    const int forks = fork_count();
+    return owners_forks.exchange(forks, std::memory_order_acquire) != forks;
+  }
+  void leave() { owners_forks.store(kNoOwner, std::memory_order_release); }
+
   // After a fork the workers' handles cannot be joined, so the crew is leaked.
   void abandon_crew_if_forked() {
     if (crew && crew->is_from_before_a_fork()) std::ignore = crew.release();
   }
 
-  std::atomic<bool> busy = false;
+  static constexpr int kNoOwner = -1;
+  std::atomic<int> owners_forks = kNoOwner;
   std::unique_ptr<Crew> crew;
 };
 
@@ -273,8 +274,7 @@ ThreadPool::Crew& ThreadPool::crew() {
 }
 
 void ThreadPool::run(Index tasks, FunctionRef<void(Index, int)> body) {
-  if (tasks <= 1 || tasks > kMostTasks || threads_ == 1 ||
-      gate_->busy.exchange(true, std::memory_order_acquire)) {
+  if (tasks <= 1 || tasks > kMostTasks || threads_ == 1 || !gate_->try_to_pass()) {
     for (Index task = 0; task < tasks; ++task) body(task, 0);
     return;
   }
@@ -284,7 +284,7 @@ void ThreadPool::run(Index tasks, FunctionRef<void(Index, int)> body) {
   } catch (...) {  // the system refused a thread
     failure = std::current_exception();
   }
-  gate_->busy.store(false, std::memory_order_release);
+  gate_->leave();
   if (failure) std::rethrow_exception(failure);
 }
 

@@ -1,12 +1,11 @@
 #include "runtime/residency/residency.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <condition_variable>
 
 #include "base/at_scope_end.h"
 #include "base/float_mode.h"
+#include "base/fork.h"
 
 namespace bitwright {
 namespace {
@@ -46,8 +45,7 @@ class Residency::Registry final : public Evictor {
  public:
   Registry() {
     set_evictor(*this);
-    pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
-                   [] { registry().forget_other_threads(); });
+    lock_during_forks(mutex, [] { registry().forget_other_threads(); });
   }
 
   bool evict(std::uint64_t bytes) override {
@@ -110,12 +108,10 @@ class Residency::Registry final : public Evictor {
 
   // In the child of a fork. The old queue may have waiters that no longer exist, so it cannot be destroyed.
   void forget_other_threads() {
-    if (turns_of_thread() == 0) {
-      std::ignore = queue.release();
-      queue = std::make_unique<Queue>();
-      for (Residency* engine : engines) engine->turns_ = 0;
-    }
-    mutex.unlock();
+    if (turns_of_thread() > 0) return;
+    std::ignore = queue.release();
+    queue = std::make_unique<Queue>();
+    for (Residency* engine : engines) engine->turns_ = 0;
   }
 };
 
