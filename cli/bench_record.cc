@@ -8,6 +8,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
+#include "bitwright/detail/files.h"
 #include "bitwright/detail/profile.h"
 #include "progress.h"
 #include "text.h"
@@ -149,15 +150,7 @@ void check_record_path(const std::string& path) {
 void save_record(const BenchRecord& record, const std::string& path) {
   nlohmann::json json = record;
   json[kRecordVersionKey] = kRecordVersion;
-  const std::string staged = fmt::format("{}.{}.partial", path, getpid());
-  std::ofstream file(staged);
-  file << json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) << '\n';
-  file.close();
-  std::error_code error;
-  if (file) std::filesystem::rename(staged, path, error);
-  if (file && !error) return;
-  std::filesystem::remove(staged, error);
-  throw Error(fmt::format("{}: cannot write this file", path));
+  detail::replace_file(path, json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + '\n');
 }
 
 BenchRecord load_record(const std::string& path) {

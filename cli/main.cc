@@ -1,6 +1,7 @@
 // The command line's grammar and help. CLI11 is slow to compile, so only this file includes it.
 #include <CLI/CLI.hpp>
 #include <cmath>
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 
@@ -249,6 +250,7 @@ Exit status: 0 done, 1 bad input or failure, 2 wrong usage, 3 budget not met.)")
 }  // namespace bitwright::cli
 
 int main(int argc, char** argv) {
+  std::signal(SIGXFSZ, SIG_IGN);  // a write past `ulimit -f` then fails as one to a full disk does
   const int status = bitwright::cli::settle_with_ranks(bitwright::cli::run(argc, argv));
   bitwright::cli::raise_deferred_signal();
   return status;

@@ -1,6 +1,7 @@
 #include <algorithm>
-#include <filesystem>
+#include <iterator>
 
+#include "bitwright/detail/files.h"
 #include "commands.h"
 #include "json.h"
 #include "progress.h"
@@ -58,20 +59,12 @@ TensorMap join_all(std::map<std::string, Results> outputs, std::vector<std::stri
   return arrays;
 }
 
-void refuse_to_replace(const std::string& source, const std::string& output) {
-  std::error_code absent;
-  if (std::filesystem::equivalent(source, output, absent)) {
-    throw Error(output + ": this is also an input; name another file to write");
-  }
-}
-
 }  // namespace
 
 void run_command(const Arguments& arguments) {
-  refuse_to_replace(arguments.model, arguments.output);
-  refuse_to_replace(arguments.input, arguments.output);
   Session session = open_session(arguments);
   const Data data = Data::from_path(arguments.input, arguments.images);
+  detail::check_run_output(arguments.output, arguments.model, arguments.plan, data);
   const std::int64_t total = data.count(session.get_inputs(), Stacks::whole).value_or(0);
 
   ProgressLine progress;
@@ -83,6 +76,7 @@ void run_command(const Arguments& arguments) {
     try {
       session.run_into(batch.arrays, results);
     } catch (const Error& error) {
+      if (!session.is_loaded()) throw;  // the fault is the model's, or the memory limit's
       throw Error(batch.origin + ": " + error.what());
     }
     for (const auto& [name, tensor] : results) {
@@ -96,6 +90,7 @@ void run_command(const Arguments& arguments) {
   session.unload();  // which leaves room to join the results
 
   std::vector<std::string> warnings = session.warnings();
+  std::ranges::move(detail::run_data_warnings(data, session.get_inputs()), std::back_inserter(warnings));
   const TensorMap arrays = join_all(std::move(outputs), warnings);
   defer_signals();
   save_npz(arguments.output, arrays);

@@ -1,9 +1,11 @@
 #include <algorithm>
 
+#include "api/job_files.h"
 #include "api/report_file.h"
 #include "base/float_mode.h"
 #include "base/memory_limit.h"
 #include "bitwright/quantize.h"
+#include "io/data_source.h"
 #include "quantize/plan/annotate.h"
 #include "quantize/plan/engine_warnings.h"
 #include "quantize/stream/accuracy.h"
@@ -115,6 +117,7 @@ Comparison compare_files(const std::filesystem::path& reference, const std::file
   Comparison comparison{.warnings = engine_warnings(second)};
   for (const std::string& warning : engine_warnings(first))
     comparison.warnings.push_back("in the reference, " + warning);
+  std::ranges::move(Data::Source::of(data).warnings(first.inputs), std::back_inserter(comparison.warnings));
   std::unordered_map<std::string, AccuracyMeter> output_meters;
   std::unordered_map<std::string, AccuracyMeter> layer_meters;
   const Index total = data.count(first.inputs).value_or(0);
@@ -157,8 +160,13 @@ Comparison compare(const std::filesystem::path& reference, const std::filesystem
   const FloatScope standard_floats;
   const MemoryLimit limit(options.memory_limit);
   if (!options.report.empty()) {
-    for (const std::filesystem::path& model : {reference, other})
-      require_distinct({{"a model to compare", model}, {"the report", options.report}});
+    JobFiles outputs;
+    outputs.add("the report", options.report);
+    require_apart(outputs, [&](JobFiles& inputs) {
+      inputs.add_model("a model to compare", reference);
+      inputs.add_model("a model to compare", other);
+      inputs.add_data("data to compare on", data);
+    });
     require_writable(options.report);
   }
   ReportFile page(options.report, options.threads, options.progress);

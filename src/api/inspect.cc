@@ -81,12 +81,8 @@ ModelSummary inspect(const std::filesystem::path& model, const InspectOptions& o
 std::vector<PlanInfo> plans() { return built_in_plans(); }
 
 PlanInfo detail::plan_named(const std::string& name) {
-  std::vector<std::string> names;
-  for (const PlanInfo& each : built_in_plans()) {
-    if (each.name == name) return each;
-    names.push_back(each.name);
-  }
-  fail(R"(unknown plan "{}"; did you mean "{}"?)", name, nearest(name, names));
+  if (const PlanInfo* const found = find_built_in_plan(name)) return *found;
+  fail(R"(unknown plan "{}"; did you mean "{}"?)", name, nearest_built_in_plan(name));
 }
 
 std::vector<FormatInfo> formats() {

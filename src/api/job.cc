@@ -2,7 +2,7 @@
 
 #include <fstream>
 
-#include "api/report_file.h"
+#include "api/job_files.h"
 #include "base/float_mode.h"
 #include "base/memory_limit.h"
 #include "bitwright/session.h"
@@ -168,19 +168,6 @@ class IdentityReader {
   TensorMap sample_;
 };
 
-void check_job_files(const std::filesystem::path& model, const std::filesystem::path& output,
-                     const QuantizeOptions& options) {
-  require_distinct({{"the model to quantize", model},
-                    {"the model to write", output},
-                    {"the saved plan", options.save_plan},
-                    {"the report", options.report},
-                    {"the checkpoint", options.checkpoint}});
-  require_writable(output);
-  for (const std::filesystem::path& path : {options.save_plan, options.report}) {
-    if (!path.empty()) require_writable(path);
-  }
-}
-
 void require_one_job(Ranks& ranks, const JobIdentity& identity) {
   const std::vector<Bytes> all = ranks.gather(identity_bytes(identity));
   for (std::size_t rank = 1; rank < all.size(); ++rank) {
@@ -222,6 +209,26 @@ class LastProgress {
 };
 
 }  // namespace
+
+void check_job_files(const std::filesystem::path& model, const std::filesystem::path& output,
+                     const QuantizeOptions& options, const std::filesystem::path& external_data) {
+  JobFiles outputs;
+  outputs.add("the model to write", output);
+  outputs.add("the weights of the model to write", external_data);
+  outputs.add("the saved plan", options.save_plan);
+  outputs.add("the report", options.report);
+  outputs.add("the checkpoint", options.checkpoint);
+  require_apart(outputs, [&](JobFiles& inputs) {
+    inputs.add_model("the model to quantize", model);
+    if (options.budget.empty()) inputs.add_plan(options.plan);
+    if (options.calib) inputs.add_data("calibration data", *options.calib);
+    if (options.eval) inputs.add_data("evaluation data", *options.eval);
+    inputs.add("the target", options.target);
+  });
+  for (const std::filesystem::path& path : {output, external_data, options.save_plan, options.report}) {
+    if (!path.empty()) require_writable(path);
+  }
+}
 
 Report run_job(detail::Cluster* cluster, const std::filesystem::path& model,
                const std::filesystem::path& output, const QuantizeOptions& options,

@@ -13,4 +13,9 @@ Report run_job(detail::Cluster* cluster, const std::filesystem::path& model,
                const std::filesystem::path& output, const QuantizeOptions& options,
                FunctionRef<Report(const QuantizeOptions&, Trials&)> work);
 
+/// Throws unless the job's files can be written, and are not those that it reads. `run_job` calls it; call it
+/// again if the model turns out to need `external_data`.
+void check_job_files(const std::filesystem::path& model, const std::filesystem::path& output,
+                     const QuantizeOptions& options, const std::filesystem::path& external_data = {});
+
 }  // namespace bitwright

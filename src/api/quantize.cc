@@ -6,10 +6,11 @@
 #include "api/job.h"
 #include "api/kept_batches.h"
 #include "api/report_file.h"
-#include "base/file.h"
 #include "base/float_mode.h"
 #include "base/memory_limit.h"
+#include "io/data_source.h"
 #include "io/onnx.h"
+#include "io/staged_model.h"
 #include "quantize/algorithms/least_memory.h"
 #include "quantize/algorithms/tuner.h"
 #include "quantize/card/card_report.h"
@@ -50,12 +51,13 @@ class Quantization {
     write_and_check(output, staging);
     while (search_ && !search_->accept()) write_and_check(output, staging);
     if (search_) search_->fill(report_);
+    add_data_warnings();
     report_.tenstorrent = report_for_card(prepared_, annotations_, card_, sample_, report_.warnings);
 
     const std::unique_ptr<const StagingFolder> plan_file = stage_plan();
     search_.reset();  // the report's measurements need the memory
     page_.write(file_, staging.value().file(), report_);
-    staging.value().commit();
+    with_context(output.string(), [&] { commit_model(staging.value()); });
     if (plan_file) with_context(options_.save_plan.string(), [&] { plan_file->commit(); });
     page_.commit();
     return std::move(report_);
@@ -64,6 +66,14 @@ class Quantization {
  private:
   void report_progress(std::string_view stage, Index done, Index total) const {
     if (options_.progress) options_.progress(stage, done, total);
+  }
+
+  void add_data_warnings() {
+    for (const std::optional<Data>& data : {options_.calib, options_.eval}) {
+      if (!data) continue;
+      std::ranges::move(Data::Source::of(*data).warnings(source_.graph.inputs),
+                        std::back_inserter(report_.warnings));
+    }
   }
 
   void search_or_divide() {
@@ -92,6 +102,8 @@ class Quantization {
     report_progress("writing", 0, 0);
     report_.output_bytes =
         with_context(output.string(), [&] { return write_onnx(model, staging.value().file()); });
+    if (std::filesystem::exists(external_data_path(staging.value().file())))
+      check_job_files(file_, output, options_, external_data_path(output));
     model = {};
     model = load_model(staging.value().file());
     with_context(file_, [&] { evaluate(batches, reference, std::move(model.graph)); });
@@ -103,6 +115,7 @@ class Quantization {
     return with_context(options_.save_plan.string(), [&] {
       auto folder = std::make_unique<const StagingFolder>(options_.save_plan);
       OutputFile(folder->file()).write(report_.search ? report_.search->plan : plan_.toml);
+      folder->flush();
       return folder;
     });
   }

@@ -67,7 +67,7 @@ class ReportFile::Writer {
  public:
   Writer(ReportFile& file, const std::filesystem::path& reference, const std::filesystem::path& other)
       : file_(file), reference_(reference), other_(other), pool_(file.threads_) {
-    file.staging_.emplace(file.path_);
+    with_context(file.path_.string(), [&] { file.staging_.emplace(file.path_); });
   }
 
   void write(const Report& report) {
@@ -182,8 +182,10 @@ class ReportFile::Writer {
   }
 
   void save() const {
-    with_context(file_.path_.string(),
-                 [&] { OutputFile(file_.staging_.value().file()).write(render_page(page_)); });
+    with_context(file_.path_.string(), [&] {
+      OutputFile(file_.staging_.value().file()).write(render_page(page_));
+      file_.staging_.value().flush();
+    });
   }
 
   ReportFile& file_;
@@ -207,30 +209,6 @@ void ReportFile::write(const std::filesystem::path& reference, const std::filesy
 
 void ReportFile::commit() const {
   if (staging_) with_context(path_.string(), [&] { staging_->commit(); });
-}
-
-void require_writable(const std::filesystem::path& path) {
-  with_context(path.string(), [&] {
-    const StagingFolder folder(path);
-    const OutputFile file(folder.file());  // its name may be too long
-  });
-}
-
-void require_distinct(const std::vector<std::pair<std::string_view, std::filesystem::path>>& files) {
-  namespace fs = std::filesystem;
-  const auto are_one = [](const fs::path& a, const fs::path& b) {
-    std::error_code unknown;
-    if (a.empty() || b.empty()) return false;
-    if (fs::equivalent(a, b, unknown)) return true;
-    const fs::path resolved = fs::weakly_canonical(fs::absolute(a), unknown);
-    return !unknown && resolved == fs::weakly_canonical(fs::absolute(b), unknown);
-  };
-  for (std::size_t i = 1; i < files.size(); ++i) {
-    for (const auto& [part, path] : std::span(files).first(i)) {
-      if (are_one(path, files[i].second))
-        fail("{}: this is {}; name another file for {}", files[i].second.string(), part, files[i].first);
-    }
-  }
 }
 
 }  // namespace bitwright

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "api/kept_batches.h"
-#include "base/file.h"
+#include "base/staging.h"
 #include "bitwright/quantize.h"
 
 namespace bitwright {
@@ -40,11 +40,5 @@ class ReportFile {
   KeptBatches batches_{kMostStudiedBatches, kMostStudiedBytes};
   std::optional<StagingFolder> staging_;
 };
-
-/// Throws unless a file can be written at `path`, and leaves nothing there.
-void require_writable(const std::filesystem::path& path);
-
-/// Throws if two paths are one file. Each comes with its part in the job, such as "the report".
-void require_distinct(const std::vector<std::pair<std::string_view, std::filesystem::path>>& files);
 
 }  // namespace bitwright

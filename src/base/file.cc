@@ -7,8 +7,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <cstdio>
-#include <cstdlib>
 #include <system_error>
 #include <vector>
 
@@ -152,50 +150,15 @@ void refuse_lfs_pointer(std::string_view contents) {
   }
 }
 
-StagingFolder::StagingFolder(const fs::path& destination) : destination_(destination) {
-  std::error_code ignored;
-  const fs::file_status status = fs::status(destination, ignored);
-  if (!destination.has_filename() || fs::is_directory(status)) fail("this is a folder; name a file to write");
-  if (fs::exists(status) && !fs::is_regular_file(status)) fail("this is not a regular file");
-  std::string pattern = (destination.parent_path() / ".bitwright-XXXXXX").string();
-  if (mkdtemp(pattern.data()) == nullptr) fail_with_errno("write");
-  folder_ = pattern;
-}
-
-StagingFolder::~StagingFolder() {
-  std::error_code ignored;
-  fs::remove_all(folder_, ignored);
-}
-
-void StagingFolder::commit() const {
-  std::vector<fs::path> files;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder_)) {
-    if (entry.path() != file()) files.push_back(entry.path());
-  }
-  files.push_back(file());
-  for (const fs::path& path : files) {
-    if (fsync(ReadDescriptor(path).number) != 0) fail_with_errno("write");
-  }
-  for (const fs::path& path : files) {
-    const fs::path target = destination_.parent_path() / path.filename();
-    if (std::rename(path.c_str(), target.c_str()) != 0) fail_with_errno("replace");
-  }
-}
-
-OutputFile::OutputFile(const fs::path& path)
-    : descriptor_(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
-  if (descriptor_ < 0) fail_with_errno("write");
-}
-
-OutputFile::~OutputFile() { close(descriptor_); }
-
-void OutputFile::write(std::span<const std::byte> bytes) {
-  size_ += bytes.size();
-  while (!bytes.empty()) {
-    const ssize_t written = ::write(descriptor_, bytes.data(), bytes.size());
-    if (written < 0 && errno != EINTR) fail_with_errno("write");
-    if (written > 0) bytes = bytes.subspan(written);
-  }
+std::string read_file(const fs::path& path, std::uint64_t most) {
+  constexpr std::uint64_t kEnoughToKnowPointer = 64;
+  const ReadDescriptor file(path);
+  std::string contents(std::min(version_of(file).size, std::max(most, kEnoughToKnowPointer)), '\0');
+  if (!read_fully(file, 0, std::as_writable_bytes(std::span(contents))))
+    fail("the file was shortened while it was being read");
+  refuse_lfs_pointer(contents);
+  if (contents.size() > most) contents.resize(most);
+  return contents;
 }
 
 }  // namespace bitwright

@@ -1,11 +1,13 @@
-// Reading files through memory maps, and replacing them all at once.
+// Reading files: whole, a piece at a time, or through a memory map.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <limits>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -18,6 +20,7 @@ class SourceFile {
  public:
   explicit SourceFile(const std::filesystem::path& path);
 
+  const std::filesystem::path& path() const { return path_; }
   std::uint64_t size() const { return version_.size; }
 
   /// Throws if the file has been replaced, written to or removed since it was opened.
@@ -96,41 +99,9 @@ class MappedFile {
 /// place.
 void refuse_lfs_pointer(std::string_view contents);
 
-/// A hidden folder beside `destination`, in which files are written and checked under their final names
-/// before they replace anything. Without `commit`, it is removed with all that it holds.
-class StagingFolder {
- public:
-  explicit StagingFolder(const std::filesystem::path& destination);
-  StagingFolder(const StagingFolder&) = delete;
-  StagingFolder& operator=(const StagingFolder&) = delete;
-  ~StagingFolder();
-
-  /// Where to write the file that will become `destination`. Files that it refers to go beside it.
-  std::filesystem::path file() const { return folder_ / destination_.filename(); }
-
-  /// Flushes every file to the disk and moves it into place, `destination` last.
-  void commit() const;
-
- private:
-  std::filesystem::path destination_;
-  std::filesystem::path folder_;
-};
-
-/// A new file, written from start to end.
-class OutputFile {
- public:
-  explicit OutputFile(const std::filesystem::path& path);
-  OutputFile(const OutputFile&) = delete;
-  OutputFile& operator=(const OutputFile&) = delete;
-  ~OutputFile();
-
-  void write(std::span<const std::byte> bytes);
-  void write(std::string_view characters) { write(std::as_bytes(std::span(characters))); }
-  std::uint64_t size() const { return size_; }
-
- private:
-  int descriptor_;
-  std::uint64_t size_ = 0;
-};
+/// A file's contents, or their first `most` bytes. It refuses a Git LFS pointer.
+/// Errors give the cause; the caller adds the path.
+std::string read_file(const std::filesystem::path& path,
+                      std::uint64_t most = std::numeric_limits<std::uint64_t>::max());
 
 }  // namespace bitwright

@@ -7,12 +7,9 @@
 #include <string>
 #include <string_view>
 
-namespace bitwright {
+#include "base/letter_case.h"
 
-inline std::string lower_case(std::string name) {
-  for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return name;
-}
+namespace bitwright {
 
 /// Whether `name` contains one of the lower-case `words`, in any letter case.
 inline bool mentions(const std::string& name, std::initializer_list<std::string_view> words) {

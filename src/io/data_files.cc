@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "io/axis_names.h"
+#include "base/letter_case.h"
 #include "io/data_source.h"
 #include "io/image.h"
 #include "io/onnx.h"
@@ -17,9 +17,33 @@ bool has_extension(const fs::path& path, std::initializer_list<std::string_view>
   return std::ranges::count(extensions, lower_case(path.extension().string())) > 0;
 }
 
-bool is_image_file(const fs::path& path) { return has_extension(path, {".jpg", ".jpeg", ".png"}); }
-bool is_array_file(const fs::path& path) { return has_extension(path, {".npz", ".npy", ".safetensors"}); }
-bool is_test_set(const fs::path& path) { return path.filename().string().starts_with("test_data_set_"); }
+bool is_image_file(const fs::path& path) {
+  return has_extension(path, {".jpg", ".jpeg", ".jpe", ".jfif", ".png"});
+}
+
+bool is_unsupported_image(const fs::path& path) {
+  return has_extension(path, {".avif", ".bmp", ".gif", ".heic", ".heif", ".jp2", ".jxl", ".pgm", ".ppm",
+                              ".tif", ".tiff", ".webp"});
+}
+
+bool is_array_file(const fs::path& path) {
+  return has_extension(path, {".npz", ".npy", ".safetensors"}) && !fs::is_directory(path);
+}
+
+bool is_test_set(const fs::path& path) {
+  return path.filename().string().starts_with("test_data_set_") && fs::is_directory(path);
+}
+
+bool may_hold_samples(const fs::path& path) {
+  const std::string stem = lower_case(path.stem().string());
+  if (stem == "label" || stem == "labels" || stem == "target" || stem == "targets") return false;
+  return !has_extension(path, {".npy"}) || !(stem.ends_with("_label") || stem.ends_with("_labels"));
+}
+
+std::string name_some(const Paths& files) {
+  const std::string first = files[0].string();
+  return files.size() == 1 ? first : text("{} and {} more", first, files.size() - 1);
+}
 
 /// A folder's entries in name order, without what file managers and archivers leave behind.
 Paths list(const fs::path& folder) {
@@ -38,14 +62,14 @@ Paths only(Paths paths, bool (*wanted)(const fs::path&)) {
 }
 
 /// Links are followed. `parents` holds the folders above this one, so that a link to one of them ends there.
-void find_images(const fs::path& folder, Paths parents, Paths& images) {
+void find_files(const fs::path& folder, Paths parents, Paths& files) {
   if (std::ranges::count(parents, fs::canonical(folder)) > 0) return;
   parents.push_back(fs::canonical(folder));
   for (const fs::path& entry : list(folder)) {
     if (fs::is_directory(entry)) {
-      find_images(entry, parents, images);
-    } else if (is_image_file(entry)) {
-      images.push_back(entry);
+      find_files(entry, parents, files);
+    } else {
+      files.push_back(entry);
     }
   }
 }
@@ -65,10 +89,13 @@ class ArrayFiles final : public Data::Source {
       visit(arrays, files_[0].parent_path().string());
       return;
     }
-    for (const fs::path& file : files_) {
+    const Paths samples = only(files_, may_hold_samples);
+    for (const fs::path& file : samples.empty() ? files_ : samples) {
       if (!visit(open_arrays(file), file.string())) return;
     }
   }
+
+  Paths files() const override { return files_; }
 
  private:
   /// A folder such as input_ids.npy, attention_mask.npy and labels.npy is one set of arrays.
@@ -101,17 +128,28 @@ class TestSets final : public Data::Source {
     }
   }
 
-  static fs::path input_file(const fs::path& folder, std::size_t index) {
-    return folder / text("input_{}.pb", index);
+  Paths files() const override {
+    Paths all;
+    for (const fs::path& folder : folders_) std::ranges::copy(input_files(folder), std::back_inserter(all));
+    return all;
+  }
+
+  static Paths input_files(const fs::path& folder) {
+    Paths inputs;
+    for (std::error_code absent;;) {
+      fs::path file = folder / text("input_{}.pb", inputs.size());
+      if (!fs::exists(file, absent)) return inputs;
+      inputs.push_back(std::move(file));
+    }
   }
 
  private:
   /// A tensor goes to the input whose name it holds, or else to the input at its position.
   static TensorMap read(const fs::path& folder, const std::vector<ValueInfo>& inputs) {
     TensorMap tensors;
-    std::error_code ignored;
-    for (std::size_t i = 0; fs::exists(input_file(folder, i), ignored); ++i) {
-      const fs::path file = input_file(folder, i);
+    const Paths stored = input_files(folder);
+    for (std::size_t i = 0; i < stored.size(); ++i) {
+      const fs::path& file = stored[i];
       auto [name, tensor] = with_context(file.string(), [&] { return read_onnx_tensor(file); });
       if (std::ranges::count(inputs, name, &ValueInfo::name) == 0 && i < inputs.size()) name = inputs[i].name;
       tensors[name] = std::move(tensor);
@@ -139,6 +177,8 @@ class ImageFiles final : public Data::Source {
     return std::ssize(files_) / fit(inputs).batch_size();
   }
 
+  Paths files() const override { return files_; }
+
  private:
   ImageInput fit(const std::vector<ValueInfo>& inputs) const {
     return with_context(root_.string(), [&] {
@@ -156,25 +196,71 @@ class ImageFiles final : public Data::Source {
   ImageOptions options_;
 };
 
+/// Of arrays and images, the fewer are strays, as a plot among batches is. So are images that the model
+/// cannot take.
+class DataFolder final : public Data::Source {
+ public:
+  DataFolder(const fs::path& path, const Paths& entries, const ImageOptions& options) {
+    Paths all;
+    find_files(path, {}, all);
+    unsupported_ = only(all, is_unsupported_image);
+    const Paths images = only(all, is_image_file);
+    const Paths arrays = only(entries, is_array_file);
+    samples_ = only(arrays, may_hold_samples);
+    if (!arrays.empty()) arrays_ = std::make_unique<ArrayFiles>(arrays);
+    if (images.size() > samples_.size()) images_ = std::make_unique<ImageFiles>(path, images, options);
+    if (arrays_ || images_) return;
+    fail(
+        "{}: the folder has no .npz, .npy, .safetensors, JPEG or PNG files, and no test_data_set_* folders{}",
+        path.string(), unsupported_.empty() ? "" : text("; convert {} to PNG", name_some(unsupported_)));
+  }
+
+  void for_each(const std::vector<ValueInfo>& inputs, Visit visit) override {
+    chosen(inputs).for_each(inputs, visit);
+  }
+
+  std::optional<Index> known_count(const std::vector<ValueInfo>& inputs) const override {
+    return chosen(inputs).known_count(inputs);
+  }
+
+  Paths files() const override {
+    Paths all = arrays_ ? arrays_->files() : Paths();
+    if (images_) std::ranges::copy(images_->files(), std::back_inserter(all));
+    return all;
+  }
+
+  std::vector<std::string> warnings(const std::vector<ValueInfo>& inputs) const override {
+    std::vector<std::string> lines;
+    const bool reads_images = &chosen(inputs) == images_.get();
+    if (!unsupported_.empty() && (reads_images || unsupported_.size() > samples_.size()))
+      lines.push_back(text("skipped {}: only JPEG and PNG images are read", name_some(unsupported_)));
+    if (reads_images && !samples_.empty())
+      lines.push_back(text("skipped {}: the folder has more images than arrays", name_some(samples_)));
+    return lines;
+  }
+
+ private:
+  Source& chosen(const std::vector<ValueInfo>& inputs) const {
+    return images_ && (samples_.empty() || std::ranges::any_of(inputs, takes_images)) ? *images_ : *arrays_;
+  }
+
+  std::unique_ptr<Source> arrays_;  // either may be null
+  std::unique_ptr<Source> images_;
+  Paths samples_;  // the arrays that are not labels
+  Paths unsupported_;
+};
+
 std::shared_ptr<Data::Source> open_source(const fs::path& path, const ImageOptions& options) {
   if (!fs::exists(path)) fail("{}: there is no such file or folder", path.string());
   if (!fs::is_directory(path)) {
     if (is_image_file(path)) return std::make_shared<ImageFiles>(path, Paths{path}, options);
     return std::make_shared<ArrayFiles>(Paths{path});
   }
-  if (fs::exists(TestSets::input_file(path, 0))) return std::make_shared<TestSets>(Paths{path});
+  if (!TestSets::input_files(path).empty()) return std::make_shared<TestSets>(Paths{path});
   const Paths entries = list(path);
   if (Paths sets = only(entries, is_test_set); !sets.empty())
     return std::make_shared<TestSets>(std::move(sets));
-
-  // Of arrays and images, the fewer are strays: labels.npy among photos, or a plot among batches.
-  Paths arrays = only(entries, is_array_file);
-  Paths images;
-  find_images(path, {}, images);
-  if (images.size() > arrays.size()) return std::make_shared<ImageFiles>(path, std::move(images), options);
-  if (!arrays.empty()) return std::make_shared<ArrayFiles>(std::move(arrays));
-  fail("{}: the folder has no .npz, .npy, .safetensors, JPEG or PNG files, and no test_data_set_* folders",
-       path.string());
+  return std::make_shared<DataFolder>(path, entries, options);
 }
 
 }  // namespace

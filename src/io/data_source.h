@@ -12,6 +12,8 @@ class Data::Source {
   /// Returns whether to go on.
   using Visit = FunctionRef<bool(const ArraySet& arrays, const std::string& origin)>;
 
+  static const Source& of(const Data& data) { return *data.source_; }
+
   virtual ~Source() = default;
 
   virtual void for_each(const std::vector<ValueInfo>& inputs, Visit visit) = 0;
@@ -23,6 +25,11 @@ class Data::Source {
   virtual std::optional<Index> known_count(const std::vector<ValueInfo>& /*inputs*/) const {
     return std::nullopt;
   }
+
+  /// The files that it may read, in order.
+  virtual std::vector<std::filesystem::path> files() const { return {}; }
+  /// Names the files of a folder that look like data, but are not read for a model with these inputs.
+  virtual std::vector<std::string> warnings(const std::vector<ValueInfo>& /*inputs*/) const { return {}; }
 };
 
 }  // namespace bitwright

@@ -23,6 +23,9 @@ struct Image {
 /// Errors give the cause; the caller adds the path.
 Image read_image(const std::filesystem::path& path);
 
+/// Whether `input` has 1 or 3 channels, a height and a width.
+bool takes_images(const ValueInfo& input);
+
 /// Turns image files into values for one input of a model.
 class ImageInput {
  public:

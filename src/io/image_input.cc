@@ -67,12 +67,7 @@ bool is_channel_count(const Dimension& axis) { return axis.size == 1 || axis.siz
 const ValueInfo& find_image_input(const std::vector<ValueInfo>& inputs) {
   std::vector<std::string> described;
   for (const ValueInfo& input : inputs) {
-    const std::size_t rank = input.shape ? input.shape->size() : 0;
-    if (rank == 3 || rank == 4) {
-      const Dimension& first = (*input.shape)[rank - 3];
-      if (is_channel_count(first) || is_channel_count(input.shape->back()) || (rank == 4 && !first.size))
-        return input;
-    }
+    if (takes_images(input)) return input;
     described.push_back(text("\"{}\" {}", input.name, to_string(input)));
   }
   fail("these are images, but no input has 1 or 3 channels, a height and a width; the model takes {}",
@@ -89,6 +84,13 @@ void expand_to_channels(std::vector<float>& values, std::string_view option, Ind
 }
 
 }  // namespace
+
+bool takes_images(const ValueInfo& input) {
+  const std::size_t rank = input.shape ? input.shape->size() : 0;
+  if (rank != 3 && rank != 4) return false;
+  const Dimension& first = (*input.shape)[rank - 3];
+  return is_channel_count(first) || is_channel_count(input.shape->back()) || (rank == 4 && !first.size);
+}
 
 ImageInput::ImageInput(const std::vector<ValueInfo>& inputs, ImageOptions options)
     : input_(find_image_input(inputs)), options_(std::move(options)) {

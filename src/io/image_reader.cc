@@ -135,11 +135,12 @@ class PngDecoder {
 }  // namespace
 
 Image read_image(const std::filesystem::path& path) {
-  const MappedFile file(path);
-  refuse_lfs_pointer(file.characters());
-  if (file.characters().starts_with("\xFF\xD8")) return JpegDecoder().decode(file.bytes());
-  if (file.characters().starts_with("\x89PNG")) return PngDecoder().decode(file.bytes());
-  fail("this is not a JPEG or PNG image");
+  const std::string signature = read_file(path, 4);
+  const bool is_jpeg = signature.starts_with("\xFF\xD8");
+  if (!is_jpeg && signature != "\x89PNG") fail("this is not a JPEG or PNG image");
+  const std::string contents = read_file(path);
+  const std::span<const std::byte> bytes = std::as_bytes(std::span(contents));
+  return is_jpeg ? JpegDecoder().decode(bytes) : PngDecoder().decode(bytes);
 }
 
 }  // namespace bitwright

@@ -4,10 +4,12 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <nlohmann/json.hpp>
 #include <system_error>
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/staging.h"
 #include "bitwright/data.h"
 #include "io/convert.h"
 #include "io/npy.h"
@@ -60,8 +62,8 @@ ArraySet open_npz(const fs::path& path) {
                                        0) == UNZ_OK);
     unz64_file_pos position{};
     check_read(unzGetFilePos64(archive.get(), &position) == UNZ_OK);
-    if (!name.ends_with(kSuffix)) continue;
-    name.resize(name.size() - kSuffix.size());
+    if (name.ends_with('/') || name.starts_with("__MACOSX/")) continue;
+    if (name.ends_with(kSuffix)) name.resize(name.size() - kSuffix.size());  // NumPy does not require it
     arrays[name] = [=] { return open_member(path, position, info.uncompressed_size); };
   }
   check_read(status == UNZ_END_OF_LIST_OF_FILE);
@@ -80,13 +82,19 @@ void write_bytes(zipFile archive, std::span<const std::byte> bytes) {
   }
 }
 
+bool is_utf8(const std::string& name) {
+  constexpr auto kDropInvalid = nlohmann::json::error_handler_t::ignore;
+  return nlohmann::json::parse(nlohmann::json(name).dump(-1, ' ', false, kDropInvalid)) == name;
+}
+
 void write_member(zipFile archive, const std::string& name, const Tensor& tensor) {
   constexpr int kStored = 0;
   constexpr unsigned kUtf8Names = 1U << 11;
+  const unsigned flags = is_utf8(name) ? kUtf8Names : 0;  // a false claim makes NumPy refuse the whole file
   constexpr int kZip64 = 1;
   const zip_fileinfo info{.tmz_date = {.tm_mday = 1, .tm_year = 1980}};  // equal arrays give equal files
   check_write(zipOpenNewFileInZip4_64(archive, (name + std::string(kSuffix)).c_str(), &info, nullptr, 0,
-                                      nullptr, 0, nullptr, kStored, 0, 0, 0, 0, 0, nullptr, 0, 0, kUtf8Names,
+                                      nullptr, 0, nullptr, kStored, 0, 0, 0, 0, 0, nullptr, 0, 0, flags,
                                       kZip64) == ZIP_OK);
   const std::string header = npy_header(type_of(tensor));
   write_bytes(archive, std::as_bytes(std::span(header)));
@@ -107,13 +115,12 @@ void write_npz(const fs::path& path, const TensorMap& arrays) {
 }  // namespace
 
 ArraySet open_numpy(const fs::path& path) {
-  const MappedFile file(path);
-  const std::string_view contents = file.characters();
-  refuse_lfs_pointer(contents);
+  const std::string contents = read_file(path, kNpyMagic.size());
   if (contents.starts_with("PK\5\6")) return {};  // an archive with no members
   if (contents.starts_with("PK")) return open_npz(path);
   if (!contents.starts_with(kNpyMagic)) fail("this is not an .npz, .npy, .safetensors, JPEG or PNG file");
-  return {{kUnnamedArray, [path, size = contents.size()] { return read_npy(stream_file(path), size); }}};
+  return {
+      {kUnnamedArray, [path, size = SourceFile(path).size()] { return read_npy(stream_file(path), size); }}};
 }
 
 void save_npz(const fs::path& path, const TensorMap& arrays) {

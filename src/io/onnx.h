@@ -11,6 +11,9 @@ namespace bitwright {
 /// Errors give the cause; the caller adds the path.
 Model read_onnx(const std::filesystem::path& path);
 
+/// The other files that a model's weights are in.
+std::vector<std::filesystem::path> external_data_files(const std::filesystem::path& path);
+
 /// Reads a file that holds one TensorProto, as in ONNX's test_data_set_* folders, with the name stored in it.
 std::pair<std::string, Tensor> read_onnx_tensor(const std::filesystem::path& path);
 

@@ -115,6 +115,8 @@ class ModelReader {
     return result;
   }
 
+  const TensorReader& tensors() const { return tensors_; }
+
  private:
   Attribute attribute_value(AttributeFields fields, int depth) {
     if (!fields.reference.empty()) return AttributeReference{fields.reference, fields.type};
@@ -240,6 +242,14 @@ auto translating_protobuf_errors(std::string_view expected, const Read& read) {
 
 Model read_onnx(const std::filesystem::path& path) {
   return onnx::translating_protobuf_errors("an ONNX model", [&] { return onnx::ModelReader(path).read(); });
+}
+
+std::vector<std::filesystem::path> external_data_files(const std::filesystem::path& path) {
+  return onnx::translating_protobuf_errors("an ONNX model", [&] {
+    onnx::ModelReader reader(path);
+    reader.read();
+    return reader.tensors().external_paths();
+  });
 }
 
 std::pair<std::string, Tensor> read_onnx_tensor(const std::filesystem::path& path) {

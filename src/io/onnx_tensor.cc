@@ -124,6 +124,12 @@ std::uint64_t TensorReader::bytes_mapped() const {
   return total;
 }
 
+std::vector<fs::path> TensorReader::external_paths() const {
+  std::vector<fs::path> paths;
+  for (const auto& [location, file] : external_files_) paths.push_back(file->path());
+  return paths;
+}
+
 NamedConstant TensorReader::read(std::string_view proto) {
   Header header;
   for (Message fields(proto); fields.next();) {
@@ -204,7 +210,7 @@ std::shared_ptr<const SourceFile> TensorReader::open_external(const std::string&
     fail("it lies outside the model's folder");
   }
   auto file = std::make_shared<const SourceFile>(target);
-  refuse_lfs_pointer(MappedFile(target).characters());
+  read_file(target, 0);  // which refuses a Git LFS pointer
   return external_files_[location] = std::move(file);
 }
 

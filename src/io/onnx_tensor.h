@@ -23,6 +23,7 @@ class TensorReader {
   std::string_view file_contents() const { return mapping_.characters(); }
   /// The size of the file, and of the external data files met so far.
   std::uint64_t bytes_mapped() const;
+  std::vector<std::filesystem::path> external_paths() const;
 
   /// `proto` lies within `file_contents()`. Throws if the data is missing or does not fit the shape.
   NamedConstant read(std::string_view proto);

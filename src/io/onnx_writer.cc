@@ -5,9 +5,10 @@
 #include <protozero/pbf_writer.hpp>
 #include <set>
 
-#include "base/file.h"
+#include "base/staging.h"
 #include "graph/editor.h"
 #include "io/onnx.h"
+#include "io/staged_model.h"
 
 namespace bitwright {
 namespace onnx {
@@ -242,7 +243,7 @@ std::uint64_t place_initializers(const Graph& graph, const std::filesystem::path
   std::uint64_t total = 0;
   for (const auto& [name, constant] : constants) total += bytes_of(constant);
 
-  const std::string location = path.filename().string() + ".data";
+  const std::string location = external_data_path(path.filename()).string();
   std::optional<OutputFile> data;
   if (total > most_embedded_bytes) data.emplace(path.parent_path() / location);
   for (const auto& [name, constant] : constants) {

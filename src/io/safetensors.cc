@@ -1,5 +1,5 @@
 // A .safetensors file is the length of a JSON header, in eight bytes; the header; and the arrays' bytes.
-#include <cstring>
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
@@ -48,20 +48,19 @@ std::map<std::string, Entry> parse_entries(std::string_view header) {
 }  // namespace
 
 ArraySet open_safetensors(const std::filesystem::path& path) {
-  const MappedFile file(path);
-  const std::string_view contents = file.characters();
-  refuse_lfs_pointer(contents);
+  const std::uint64_t size = SourceFile(path).size();
   std::uint64_t header_size = 0;
   constexpr std::size_t kPrefix = sizeof header_size;
-  if (contents.size() >= kPrefix) std::memcpy(&header_size, contents.data(), kPrefix);
-  if (header_size == 0 || header_size > contents.size() - kPrefix) {
+  std::ranges::copy(read_file(path, kPrefix), reinterpret_cast<char*>(&header_size));
+  if (size < kPrefix || header_size == 0 || header_size > size - kPrefix) {
     fail("this is not a safetensors file, or it is truncated");
   }
   const std::uint64_t start = kPrefix + header_size;
-  const std::uint64_t available = contents.size() - start;
+  const std::uint64_t available = size - start;
+  const std::string header = read_file(path, start).erase(0, kPrefix);
 
   ArraySet arrays;
-  for (const auto& named : parse_entries(contents.substr(kPrefix, header_size))) {
+  for (const auto& named : parse_entries(header)) {
     arrays[named.first] = [path, start, available, entry = named.second] {
       const TensorType type{parse_dtype(entry.dtype), entry.shape};
       if (entry.end > available) fail("the file is truncated");

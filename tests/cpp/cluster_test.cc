@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/file.h"
+#include "base/staging.h"
 #include "cluster/checkpoint.h"
 #include "cluster/trials.h"
 #include "support.h"
@@ -114,7 +115,7 @@ TEST(Checkpoint, ResumesFromAFileCutOrSpoiledAtAnyByte) {
     EXPECT_EQ(Trials(ranks, &checkpoint).map("stage", kCount, run), trial_results(kCount));
     return runs;
   };
-  const auto contents = [&] { return Bytes(MappedFile(folder.file()).characters()); };
+  const auto contents = [&] { return read_file(folder.file()); };
   ASSERT_EQ(runs_needed(), kCount);
   const Bytes whole = contents();
 

@@ -127,7 +127,7 @@ def test_a_files_costs_are_its_formula(tmp_path, model, out):
         ("per_layer = 100", "per_layer = -1", r"device.toml:6: .* a number from 0 up"),
         ('label = "npu"\n', "", r'device.toml:8: a candidate needs a "label"'),
         ("cost = { per_product = 4, per_layer = 100 }", "", r'device.toml:3: this candidate needs a "cost"'),
-        ("[[candidate]]", "[[candidate]", r"device.toml: line 3: not valid TOML"),
+        ("[[candidate]]", "[[candidate]", r"device.toml:3: not valid TOML"),
         ("block.[12]", "absent", "a format for no layer"),
     ],
 )

@@ -186,7 +186,7 @@ def test_built_in_devices(block):
     ],
 )
 def test_a_bad_device_file_is_refused(block, tmp_path, changes, message):
-    with pytest.raises(bitwright.Error, match="card.toml: .*" + message):
+    with pytest.raises(bitwright.Error, match="card.toml:.*" + message):
         bitwright.inspect(block[0], plan="tenstorrent/default", target=device_file(tmp_path, **changes))
 
 

@@ -1,11 +1,10 @@
 #include "quantize/card/card.h"
 
-#include <toml++/toml.h>
-
 #include <algorithm>
 #include <filesystem>
 
-#include "base/file.h"
+#include "base/letter_case.h"
+#include "quantize/plan/toml_file.h"
 
 namespace bitwright {
 namespace {
@@ -15,39 +14,36 @@ const std::vector<std::string> kOtherTargets = {"cpu", "onnxruntime", "tenstorre
 const std::vector<std::string> kCardKeys = {"architecture", "cores",      "clock_mhz",
                                             "utilization",  "memory_gib", "bandwidth_gb_s"};
 
-std::string card_text(const std::string& name) {
+toml::table card_table(const std::string& name) {
   const std::initializer_list<std::pair<std::string_view, std::string_view>> files = {
 #include "builtin_devices.inc"
   };
   std::vector<std::string> names = kOtherTargets;
   for (const auto& [built_in, toml] : files) {
-    if (built_in == name) return std::string(toml);
+    if (built_in == lower_case(name)) return parse_toml(name, toml);
     names.emplace_back(built_in);
   }
   const std::filesystem::path path = name;
   std::error_code ignored;
   if (!std::filesystem::exists(path, ignored) && !path.has_extension())
-    fail(R"(unknown target, and no file has that name; did you mean "{}"?)", nearest(name, names));
-  return std::string(MappedFile(path).characters());
+    fail(R"({}: unknown target, and no file has that name; did you mean "{}"?)", name,
+         nearest(lower_case(name), names));
+  return read_toml(path);
 }
 
-Options card_options(const std::string& toml_text) {
+Options card_options(const std::string& name) {
   Options options;
-  try {
-    for (const auto& [key, value] : toml::parse(toml_text)) {
-      Option& option = options[std::string(key.str())];
-      if (value.is_string()) option = value.as_string()->get();
-      if (value.is_integer()) option = value.as_integer()->get();
-      if (value.is_floating_point()) option = value.as_floating_point()->get();
-    }
-  } catch (const toml::parse_error& error) {
-    fail("line {}: not valid TOML: {}", error.source().begin.line, error.description());
+  for (const auto& [key, value] : card_table(name)) {
+    if (key == "version") continue;
+    Option& option = options[std::string(key.str())];
+    if (value.is_string()) option = value.as_string()->get();
+    if (value.is_integer()) option = value.as_integer()->get();
+    if (value.is_floating_point()) option = value.as_floating_point()->get();
   }
   return options;
 }
 
-Card read_card(const std::string& name) {
-  const Options options = card_options(card_text(name));
+Card make_card(const std::string& name, const Options& options) {
   const OptionReader read(options, kCardKeys);
   for (const std::string& key : kCardKeys) {
     if (!read.has(key)) fail("a device file needs the key \"{}\"", key);
@@ -68,14 +64,15 @@ Card read_card(const std::string& name) {
 }  // namespace
 
 bool names_card(const std::string& target) {
-  if (target.empty() || std::ranges::count(kOtherTargets, target) > 0) return false;
-  const Options options = with_context(target, [&] { return card_options(card_text(target)); });
+  if (target.empty() || std::ranges::count(kOtherTargets, lower_case(target)) > 0) return false;
+  const Options options = card_options(target);
   return !options.contains("candidate") &&
          std::ranges::any_of(kCardKeys, [&](const std::string& key) { return options.contains(key); });
 }
 
 Card load_card(const std::string& name_or_path) {
-  return with_context(name_or_path, [&] { return read_card(name_or_path); });
+  const Options options = card_options(name_or_path);
+  return with_context(name_or_path, [&] { return make_card(name_or_path, options); });
 }
 
 }  // namespace bitwright

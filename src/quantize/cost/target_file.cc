@@ -1,13 +1,11 @@
 // A user's own target: a TOML file of candidates and their costs (docs/targets.md).
-#include <toml++/toml.h>
-
 #include <algorithm>
 #include <cmath>
 #include <sstream>
 
-#include "base/file.h"
 #include "quantize/cost/rates.h"
 #include "quantize/cost/targets.h"
+#include "quantize/plan/toml_file.h"
 
 namespace bitwright {
 namespace {
@@ -56,11 +54,8 @@ class TargetFileReader {
   explicit TargetFileReader(const std::string& path) : file_{path} {}
 
   TargetFile read() && {
-    const toml::table root = parse();
-    require_known_keys(root, {"version", "unit", "candidate"});
-    if (const toml::node* const version = root.get("version");
-        version != nullptr && version->value_exact<Index>() != 1)
-      fail("{}: this bitwright reads only targets with version = 1", place(version->source()));
+    const toml::table root = read_toml(file_.path);
+    require_known_keys(file_.path, root, {"version", "unit", "candidate"});
     if (const toml::node* const unit = root.get("unit")) file_.unit = word(*unit, "unit");
     const toml::node* const candidates = root.get("candidate");
     if (candidates == nullptr) fail("{}: a target file needs at least one [[candidate]]", file_.path);
@@ -72,26 +67,7 @@ class TargetFileReader {
   }
 
  private:
-  std::string place(const toml::source_region& region) const {
-    return text("{}:{}", file_.path, region.begin.line);
-  }
-
-  toml::table parse() const {
-    try {
-      return toml::parse(
-          with_context(file_.path, [&] { return std::string(MappedFile(file_.path).characters()); }));
-    } catch (const toml::parse_error& error) {
-      fail("{}: not valid TOML: {}", place(error.source()), error.description());
-    }
-  }
-
-  void require_known_keys(const toml::table& table, const std::vector<std::string>& known) const {
-    for (const auto& [key, value] : table) {
-      if (std::ranges::count(known, key.str()) > 0) continue;
-      fail(R"({}: unknown key "{}"; did you mean "{}"?)", place(key.source()), key.str(),
-           nearest(key.str(), known));
-    }
-  }
+  std::string place(const toml::source_region& region) const { return place_in(file_.path, region); }
 
   // It ends up in tables and in a plan's comments.
   std::string word(const toml::node& node, std::string_view key) const {
@@ -113,7 +89,7 @@ class TargetFileReader {
     if (table == nullptr) return {.per_layer = amount(cost, "cost")};
     std::vector<std::string> keys(kRateKeys.size());
     std::ranges::transform(kRateKeys, keys.begin(), [](const auto& entry) { return entry.first; });
-    require_known_keys(*table, keys);
+    require_known_keys(file_.path, *table, keys);
     Rates rates;
     for (const auto& [key, rate] : kRateKeys) {
       if (const toml::node* const value = table->get(key)) rates.*rate = amount(*value, key);
@@ -150,7 +126,7 @@ class TargetFileReader {
     std::vector<std::string> keys = {"label", "cost", "pattern"};
     keys.insert(keys.end(), kSelectionKeys.begin(), kSelectionKeys.end());
     keys.insert(keys.end(), kSettingKeys.begin(), kSettingKeys.end());
-    require_known_keys(candidate, keys);
+    require_known_keys(file_.path, candidate, keys);
     const toml::node* const label = candidate.get("label");
     if (label == nullptr) fail("{}: a candidate needs a \"label\"", place(candidate.source()));
     const Rule rule = checked_rule(candidate);

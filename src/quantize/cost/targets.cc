@@ -1,5 +1,6 @@
 #include "quantize/cost/targets.h"
 
+#include "base/letter_case.h"
 #include "quantize/cost/size.h"
 
 namespace bitwright {
@@ -16,10 +17,11 @@ Costs DeviceTarget::price(const Model& model, const Menu& menu, const Workload& 
 
 std::unique_ptr<Target> make_target(const std::string& name, std::optional<Objective> objective) {
   const Objective or_latency = objective.value_or(Objective::latency);
-  if (name.empty() || name == "cpu") return make_cpu_target(or_latency);
-  if (name == "onnxruntime") return make_onnxruntime_target(or_latency);
-  if (name == "cadence") return make_cadence_target(objective.value_or(Objective::size));
-  if (name == "tenstorrent") return make_tenstorrent_target(load_card("blackhole"), or_latency);
+  const std::string lower = lower_case(name);
+  if (name.empty() || lower == "cpu") return make_cpu_target(or_latency);
+  if (lower == "onnxruntime") return make_onnxruntime_target(or_latency);
+  if (lower == "cadence") return make_cadence_target(objective.value_or(Objective::size));
+  if (lower == "tenstorrent") return make_tenstorrent_target(load_card("blackhole"), or_latency);
   return names_card(name) ? make_tenstorrent_target(load_card(name), or_latency)
                           : read_target_file(name, objective);
 }

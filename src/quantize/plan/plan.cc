@@ -1,13 +1,12 @@
 #include "quantize/plan/plan.h"
 
-#include <toml++/toml.h>
-
 #include <algorithm>
 #include <sstream>
 
-#include "base/file.h"
+#include "base/letter_case.h"
 #include "quantize/plan/cadence_patterns.h"
 #include "quantize/plan/setting_checks.h"
+#include "quantize/plan/toml_file.h"
 #include "rewrite/roles.h"
 
 namespace bitwright {
@@ -20,21 +19,19 @@ class Source {
  public:
   /// `folder` is where a relative path starts.
   Source(const std::string& name, const fs::path& folder) {
-    const auto built_in = std::ranges::find(built_in_plans(), name, &PlanInfo::name);
-    if (built_in != built_in_plans().end()) {
-      name_ = identity_ = name;
-      parse(built_in->toml);
+    if (const PlanInfo* const built_in = find_built_in_plan(name)) {
+      name_ = identity_ = built_in->name;
+      root_ = parse_toml(name_, built_in->toml);
       return;
     }
     path_ = folder / name;
     name_ = path_.string();
     std::error_code ignored;
     if (!fs::exists(path_, ignored) && !path_.has_extension()) {
-      std::vector<std::string> names;
-      for (const PlanInfo& plan : built_in_plans()) names.push_back(plan.name);
-      fail(R"(unknown plan "{}", and no file has that name; did you mean "{}"?)", name, nearest(name, names));
+      fail(R"(unknown plan "{}", and no file has that name; did you mean "{}"?)", name,
+           nearest_built_in_plan(name));
     }
-    parse(with_context(name_, [&] { return std::string(MappedFile(path_).characters()); }));
+    root_ = read_toml(path_);
     identity_ = fs::weakly_canonical(path_, ignored).string();
   }
 
@@ -42,7 +39,7 @@ class Source {
     Source source;
     source.name_ = source.identity_ = name;
     source.path_ = name;
-    source.parse(toml_text);
+    source.root_ = parse_toml(name, toml_text);
     return source;
   }
 
@@ -52,20 +49,10 @@ class Source {
   fs::path folder() const { return path_.parent_path(); }
   const toml::table& root() const { return root_; }
 
-  std::string place(const toml::source_region& region) const {
-    return text("{}:{}", name_, region.begin.line);
-  }
+  std::string place(const toml::source_region& region) const { return place_in(name_, region); }
 
   [[noreturn]] void refuse(const toml::node& node, const std::string& problem) const {
     fail("{}: {}", place(node.source()), problem);
-  }
-
-  void require_known_keys(const toml::table& table, const std::vector<std::string>& known) const {
-    for (const auto& [key, value] : table) {
-      if (std::ranges::count(known, key.str()) > 0) continue;
-      fail(R"({}: unknown key "{}"; did you mean "{}"?)", place(key.source()), key.str(),
-           nearest(key.str(), known));
-    }
   }
 
   std::string string(const toml::node& node, std::string_view key) const {
@@ -104,7 +91,7 @@ class Source {
   /// For a setting that is a name, or a table that has the name under `keys[0]`.
   const toml::node* name_in(const toml::node* setting, const std::vector<std::string>& keys) const {
     if (!setting->is_table()) return setting;
-    require_known_keys(*setting->as_table(), keys);
+    require_known_keys(name_, *setting->as_table(), keys);
     const toml::node* const name = setting->as_table()->get(keys[0]);
     if (name == nullptr) refuse(*setting, text("this table needs the key \"{}\"", keys[0]));
     return name;
@@ -137,14 +124,6 @@ class Source {
       list.push_back(entry->value_or(Index{0}));
     }
     return list;
-  }
-
-  void parse(std::string_view toml_text) {
-    try {
-      root_ = toml::parse(toml_text);
-    } catch (const toml::parse_error& error) {
-      fail("{}: not valid TOML: {}", place(error.source()), error.description());
-    }
   }
 
   std::string name_;
@@ -311,7 +290,7 @@ class RuleReader {
 
 class PlanReader {
  public:
-  Plan read(const std::string& name, const Source& source) && {
+  Plan read(const Source& source) && {
     add(source);
     toml::table resolved{{"version", 1}};
     if (!prepare_.empty()) resolved.insert("prepare", prepare_);
@@ -319,16 +298,14 @@ class PlanReader {
     if (!tables_.empty()) resolved.insert("rule", std::move(tables_));
     std::ostringstream out;
     out << toml::toml_formatter(resolved, toml::format_flags::allow_unicode_strings) << '\n';
-    return {name, std::move(rules_), out.str(), source.from_table(prepare_, "", make_preparation), split_};
+    const Preparation preparation = source.from_table(prepare_, "", make_preparation);
+    return {source.name(), std::move(rules_), out.str(), preparation, split_, std::move(files_)};
   }
 
  private:
   void add(const Source& source) {
-    source.require_known_keys(source.root(), {"version", "prepare", "split", "rule"});
-    if (const toml::node* const version = source.root().get("version");
-        version != nullptr && version->value_exact<Index>() != 1) {
-      source.refuse(*version, "this bitwright reads only plans with version = 1");
-    }
+    if (!source.is_built_in()) files_.emplace_back(source.name());
+    require_known_keys(source.name(), source.root(), {"version", "prepare", "split", "rule"});
     if (const toml::node* const prepare = source.root().get("prepare")) add_preparation(source, *prepare);
     if (const toml::node* const split = source.root().get("split")) add_split(source, *split);
     const toml::node* const rules = source.root().get("rule");
@@ -356,9 +333,9 @@ class PlanReader {
   }
 
   void add_rule(const Source& source, const toml::table& table) {
-    source.require_known_keys(
-        table, {"name", "pattern", "role", "arithmetic", "include", "when", "spare_smallest", "weights",
-                "activations", "outputs", "bias", "observer", "algorithms"});
+    require_known_keys(source.name(), table,
+                       {"name", "pattern", "role", "arithmetic", "include", "when", "spare_smallest",
+                        "weights", "activations", "outputs", "bias", "observer", "algorithms"});
     const toml::node* const include = table.get("include");
     if (include == nullptr) {
       rules_.push_back(RuleReader(source, table).read());
@@ -397,16 +374,15 @@ class PlanReader {
   toml::table prepare_;
   std::optional<Split> split_;
   toml::table split_table_;
+  std::vector<fs::path> files_;
 };
 
 }  // namespace
 
-Plan load_plan(const std::string& name_or_path) {
-  return PlanReader().read(name_or_path, Source(name_or_path, {}));
-}
+Plan load_plan(const std::string& name_or_path) { return PlanReader().read(Source(name_or_path, {})); }
 
 Plan parse_plan(const std::string& name, std::string_view toml) {
-  return PlanReader().read(name, Source::of_text(name, toml));
+  return PlanReader().read(Source::of_text(name, toml));
 }
 
 const std::vector<PlanInfo>& built_in_plans() {
@@ -423,6 +399,17 @@ const std::vector<PlanInfo>& built_in_plans() {
     return all;
   }();
   return plans;
+}
+
+const PlanInfo* find_built_in_plan(std::string_view name) {
+  const auto found = std::ranges::find(built_in_plans(), lower_case(name), &PlanInfo::name);
+  return found != built_in_plans().end() ? &*found : nullptr;
+}
+
+std::string nearest_built_in_plan(std::string_view name) {
+  std::vector<std::string> names;
+  for (const PlanInfo& plan : built_in_plans()) names.push_back(plan.name);
+  return nearest(lower_case(name), names);
 }
 
 }  // namespace bitwright

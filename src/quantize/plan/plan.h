@@ -38,7 +38,8 @@ struct Plan {
   std::vector<Rule> rules;  ///< with those of included plans in their places
   std::string toml;         ///< the same rules, as a file that includes nothing
   Preparation preparation;
-  std::optional<Split> split;  ///< of the samples, in a plan that a search wrote
+  std::optional<Split> split;                ///< of the samples, in a plan that a search wrote
+  std::vector<std::filesystem::path> files;  ///< that it was read from
 };
 
 /// A built-in plan, or else a file. An error gives the file and the line.
@@ -49,5 +50,8 @@ Plan parse_plan(const std::string& name, std::string_view toml);
 
 /// Sorted by name.
 const std::vector<PlanInfo>& built_in_plans();
+/// In any letter case. Null if there is none.
+const PlanInfo* find_built_in_plan(std::string_view name);
+std::string nearest_built_in_plan(std::string_view name);
 
 }  // namespace bitwright
