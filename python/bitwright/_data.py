@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -43,18 +43,30 @@ def _is_array(value: object) -> bool:
     return isinstance(value, np.ndarray) or hasattr(value, "__dlpack__")
 
 
-def _is_text(value: object) -> bool:
+def _holds_numbers(value: object) -> bool:
     if isinstance(value, list | tuple):
-        return any(map(_is_text, value[:1]))
-    return isinstance(value, str | bytes) or (isinstance(value, np.ndarray) and value.dtype.kind in "OSUT")
+        return all(map(_holds_numbers, value[:1]))
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind not in "OSUTMm" and value.dtype.names is None
+    return value is not None and not isinstance(value, str | bytes | os.PathLike | Mapping)
+
+
+def _columns(batch: Mapping[str, object]) -> Iterator[tuple[str, object]]:
+    """Data loaders pass on columns such as file names, which no model of ours takes."""
+    for name in batch:
+        try:
+            value = batch[name]
+        except ValueError:  # what np.load returns refuses an array of Python objects only now
+            continue
+        if _holds_numbers(value):
+            yield name, value
 
 
 def _to_batch(batch: object) -> dict[str, _core.Tensor]:
     if _is_array(batch):
         batch = {"arr_0": batch}  # the library gives an array of this name to a model's only input
     elif isinstance(batch, Mapping):
-        # Data loaders pass on columns such as file names, which no model of ours takes.
-        batch = {name: value for name, value in batch.items() if not _is_text(value)}
+        batch = dict(_columns(batch))
     return to_tensors(batch, {})
 
 

@@ -6,10 +6,10 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "bitwright/bitwright.h"
+#include "string_caster.h"
 
 namespace bitwright::python {
 

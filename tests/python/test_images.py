@@ -66,6 +66,31 @@ def test_images_as_people_save_them(load, folder, name, mode, options):
     np.testing.assert_array_equal(load(np.uint8, [1, 24, 24, 3])[0], prepare(folder / name, 24, 24))
 
 
+@pytest.mark.parametrize(("mode", "key"), [("L", 7), ("RGB", (7, 7, 7)), ("P", bytes(range(200)))])
+def test_transparent_colours_keep_their_values(load, folder, mode, key):
+    image = picture(24, 24).convert("L").convert(mode)
+    image.save(folder / "a.png", transparency=key)
+    np.testing.assert_array_equal(load(np.uint8, [1, 24, 24, 3])[0], image.convert("RGB"))
+
+
+def test_inks_stored_as_ycck(load, folder):
+    picture(24, 24).convert("CMYK").save(folder / "a.jpg")
+    as_cmyk = prepare(folder / "a.jpg", 24, 24)
+    contents = bytearray((folder / "a.jpg").read_bytes())
+    contents[contents.index(b"Adobe") + 11] = 2  # the colour transform
+    (folder / "a.jpg").write_bytes(contents)
+    expected = prepare(folder / "a.jpg", 24, 24)
+    assert not np.array_equal(expected, as_cmyk)
+    np.testing.assert_array_equal(load(np.uint8, [1, 24, 24, 3])[0], expected)
+
+
+def test_exif_rotation_is_ignored_as_pillow_ignores_it(load, folder):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # a quarter turn
+    picture(24, 24).save(folder / "a.jpg", exif=exif)
+    np.testing.assert_array_equal(load(np.uint8, [1, 24, 24, 3])[0], prepare(folder / "a.jpg", 24, 24))
+
+
 def test_sixteen_bits(load, folder):
     grey = np.asarray(picture(8, 8).convert("L"))
     Image.fromarray(grey.astype(np.uint16) * 257).save(folder / "a.png")
