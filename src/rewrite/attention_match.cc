@@ -25,15 +25,11 @@ class AttentionMatcher {
   }
 
  private:
-  const KnownType* type(const std::string& value) const {
-    const auto found = types_.find(value);
-    return found != types_.end() ? &found->second : nullptr;
-  }
-  Index rank(const std::string& value) const { return type(value) != nullptr ? type(value)->rank() : -1; }
+  Index rank(const std::string& value) const { return known_rank(types_, value); }
 
   // Of a rank that cannot change that of a stack of matrices.
   bool is_one_number(const std::string& value) const {
-    const KnownType* const known = type(value);
+    const KnownType* const known = find_type(types_, value);
     return known != nullptr && known->rank() <= 2 && known->fixed_shape() == Shape(known->rank(), 1);
   }
 
@@ -43,7 +39,7 @@ class AttentionMatcher {
   }
 
   std::string check_softmax(const Node& softmax) const {
-    const KnownType* const scores = type(softmax.inputs[0]);
+    const KnownType* const scores = find_type(types_, softmax.inputs[0]);
     if (scores == nullptr) return "the rank of its scores is not known";
     if (scores->dtype != DType::f32) return text("its scores are {}", dtype_name(scores->dtype));
     const Index axis = softmax.get<Index>("axis", -1);

@@ -24,14 +24,9 @@ bool serves_shapes_alone(const Editor& editor, const Node& reader, const std::st
 
 }  // namespace
 
-const KnownType* Channels::type(const std::string& value) const {
-  const auto found = types_.find(value);
-  return found != types_.end() ? &found->second : nullptr;
-}
+const KnownType* Channels::type(const std::string& value) const { return find_type(types_, value); }
 
-Index Channels::rank(const std::string& value) const {
-  return type(value) != nullptr ? type(value)->rank() : -1;
-}
+Index Channels::rank(const std::string& value) const { return known_rank(types_, value); }
 
 Index Channels::size(const std::string& value, Index axis) const {
   return rank(value) + axis >= 0 ? type(value)->shape[rank(value) + axis].value_or(0) : 0;
@@ -134,6 +129,12 @@ bool transposes_rows(const Node& node) {
   const Shape order = node.is("Transpose") ? node.get<Shape>("perm", {}) : Shape();
   return !order.empty() && order.back() == rank_of(order) - 1 &&
          std::ranges::is_permutation(order, all_axes(rank_of(order)));
+}
+
+std::optional<Shape> combined_order(const Shape& first, const Shape& second) {
+  const bool are_orders = !first.empty() && std::ranges::is_permutation(first, all_axes(rank_of(first))) &&
+                          std::ranges::is_permutation(first, second);
+  return are_orders ? std::optional(permuted(first, second)) : std::nullopt;
 }
 
 const Node* element_reader(const Editor& editor, const std::string& value) {

@@ -53,6 +53,8 @@ class Channels {
 bool only_reshapes(const Node& node);
 /// Whether the node is a Transpose that leaves the last axis last.
 bool transposes_rows(const Node& node);
+/// The order of the one Transpose that does what these two do in turn. Absent unless both list all the axes.
+std::optional<Shape> combined_order(const Shape& first, const Shape& second);
 
 /// The one node that reads the value's elements, or null. Others may read its shape, or that of a view or
 /// norm of it.

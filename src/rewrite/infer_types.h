@@ -24,6 +24,18 @@ struct KnownType {
 /// By value name. A value is absent if its element type or its rank is unknown.
 using KnownTypes = std::unordered_map<std::string, KnownType>;
 
+/// Null if unknown.
+inline const KnownType* find_type(const KnownTypes& types, const std::string& value) {
+  const auto found = types.find(value);
+  return found == types.end() ? nullptr : &found->second;
+}
+
+/// -1 if unknown.
+inline Index known_rank(const KnownTypes& types, const std::string& value) {
+  const KnownType* const type = find_type(types, value);
+  return type != nullptr ? type->rank() : -1;
+}
+
 /// Covers subgraphs too. It loads no large weight, and a node that fails leaves its results unknown.
 KnownTypes infer_types(const Graph& graph);
 

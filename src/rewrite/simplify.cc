@@ -53,15 +53,13 @@ bool does_nothing(const Editor& editor, const Node& node, const KnownTypes& type
 bool merge_transposes(Editor& editor, const Node& node) {
   const Node* const before = node.is("Transpose") ? editor.producer(node.inputs[0], "Transpose") : nullptr;
   if (before == nullptr) return false;
-  const auto first = before->get<Shape>("perm", {});
-  const auto second = node.get<Shape>("perm", {});
-  const auto is_axis = [&](Index axis) { return axis >= 0 && axis < rank_of(first); };
-  if (first.empty() || first.size() != second.size() || !std::ranges::all_of(second, is_axis)) return false;
-  const Shape order = permuted(first, second);
-  if (is_identity_order(order)) {
+  const std::optional<Shape> order =
+      combined_order(before->get<Shape>("perm", {}), node.get<Shape>("perm", {}));
+  if (!order) return false;
+  if (is_identity_order(*order)) {
     editor.bypass(node, before->inputs[0]);
   } else if (editor.sole_reader(node.inputs[0]) != nullptr) {
-    editor.replace(node, {"Transpose", before->inputs, node.outputs, {{"perm", order}}});
+    editor.replace(node, {"Transpose", before->inputs, node.outputs, {{"perm", *order}}});
   } else {
     return false;
   }

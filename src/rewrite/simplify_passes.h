@@ -31,10 +31,4 @@ bool recover_matmul(Editor& editor, const Node& node, const KnownTypes& types);
 /// A Reshape whose target is built, as the model runs, from the sizes that its input has anyway.
 bool fix_reshape_target(Editor& editor, const Node& node, const KnownTypes& types);
 
-/// Null if unknown.
-inline const KnownType* find_type(const KnownTypes& types, const std::string& value) {
-  const auto found = types.find(value);
-  return found == types.end() ? nullptr : &found->second;
-}
-
 }  // namespace bitwright

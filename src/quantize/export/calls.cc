@@ -4,6 +4,7 @@
 
 #include "ops/constant_parts.h"
 #include "quantize/export/attention_call.h"
+#include "quantize/export/layer_edits.h"
 #include "quantize/plan/setting_checks.h"
 #include "quantize/plan/stored_matrix.h"
 #include "runtime/lower/calls.h"
@@ -29,10 +30,6 @@ std::string spell_activations(const Format& format) {
   renamed.name = usual.name;
   if (format.element.is_integer() && format.element.bits == 8) renamed.element = usual.element;
   return to_string(renamed == usual ? usual : format);
-}
-
-void connect_edge(Editor& editor, const Edge& edge, const std::string& value) {
-  editor.set_input(*editor.producer(edge.node), edge.input, value);
 }
 
 std::string add_reshape(Editor& editor, const std::string& value, const Shape& shape) {
@@ -137,16 +134,9 @@ class CallWriter {
     }
   }
 
-  // The rounded result takes over the name, so that every reader gets it.
   void round_output() {
-    const Node& producer = *editor_.producer(layer_.output);
-    Node renamed = producer;
-    const std::string exact = editor_.fresh_name(layer_.output + "_exact");
-    std::ranges::replace(renamed.outputs, layer_.output, exact);
-    Node round = file_call("Round", {exact}, layer_.output,
-                           {{"format", to_string(annotation_.outputs)}, {"axis", channel_axis()}});
-    editor_.replace(producer, std::move(renamed));
-    editor_.add(std::move(round));
+    editor_.add(file_call("Round", {rename_exact_result(editor_, layer_.output)}, layer_.output,
+                          {{"format", to_string(annotation_.outputs)}, {"axis", channel_axis()}}));
   }
 
   // By `PackedPart`, with "" for those that are absent.

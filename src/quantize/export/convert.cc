@@ -9,6 +9,7 @@
 #include "ops/constant_parts.h"
 #include "quantize/export/cadence_layers.h"
 #include "quantize/export/calls.h"
+#include "quantize/export/layer_edits.h"
 #include "quantize/export/signed_codes.h"
 #include "quantize/plan/cadence_patterns.h"
 
@@ -148,10 +149,6 @@ class Converter {
   }
 
  private:
-  void connect(const Edge& edge, const std::string& value) {
-    editor_.set_input(*editor_.producer(edge.node), edge.input, value);
-  }
-
   // Defines `result` as `source`, quantized and dequantized. A constant is stored as its codes.
   void add_rounding(const RoundingKey& key, const std::string& source, const std::string& result) {
     const Scaling scaling = jobs_.scaling(key);
@@ -180,17 +177,11 @@ class Converter {
       rounded = editor_.fresh_name(key.value + "_rounded");
       add_rounding(key, key.value, rounded);
     }
-    connect(input, rounded);
+    connect_edge(editor_, input, rounded);
   }
 
-  // The rounded result takes over the name, so that every reader gets it.
   void round_output(const RoundingKey& key) {
-    const Node& producer = *editor_.producer(key.value);
-    Node renamed = producer;
-    const std::string exact = editor_.fresh_name(key.value + "_exact");
-    std::ranges::replace(renamed.outputs, key.value, exact);
-    editor_.replace(producer, std::move(renamed));
-    add_rounding(key, exact, key.value);
+    add_rounding(key, rename_exact_result(editor_, key.value), key.value);
   }
 
   void convert_weights(const Job& job) {
@@ -209,7 +200,7 @@ class Converter {
     if (parts.size() > 1) inputs.push_back(editor_.add_constant(edge.value + "_zero_point", parts[1]));
     std::map<std::string, Attribute> attributes;
     if (!parts[0].shape().empty()) attributes["axis"] = axis;
-    connect(edge, editor_.add(edge.value + "_decoded", "DequantizeLinear", inputs, attributes));
+    connect_edge(editor_, edge, editor_.add(edge.value + "_decoded", "DequantizeLinear", inputs, attributes));
   }
 
   void dequantize_weight(const Weight& weight, const QuantizedWeight& quantized, Grouping per) {

@@ -38,8 +38,7 @@ bool give_bias_a_row(Editor& editor, const Node& add, const std::string& product
 void guard_reader(Editor& editor, const KnownTypes& types, const Node& reader) {
   const Node* const add = reader.is("MatMul") ? editor.sole_reader(reader.outputs[0], "Add") : nullptr;
   if (add != nullptr) {
-    const auto input = types.find(reader.inputs[0]);
-    const Index rank = input != types.end() ? input->second.rank() : -1;
+    const Index rank = known_rank(types, reader.inputs[0]);
     if (rank == 2 || (rank > 2 && give_bias_a_row(editor, *add, reader.outputs[0]))) return;
   } else if (!only_moves_values(reader)) {
     return;

@@ -10,8 +10,7 @@ namespace bitwright {
 namespace {
 
 std::string name_for_rules(const Editor& editor, const KnownTypes& types, const Node& node) {
-  const LayerPattern& linear = *std::ranges::find(layer_patterns(), "linear", &LayerPattern::name);
-  Layer layer = linear.find({editor, types, {}}, node)
+  Layer layer = find_linear({editor, types, {}}, node)
                     .value_or(Layer{.nodes = {node_id(node)}, .output = node_id(node)});
   name_layer(editor, layer);
   return layer.name;

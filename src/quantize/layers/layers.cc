@@ -101,26 +101,6 @@ std::optional<Layer> find_einsum(const Editor& editor, const Node& node) {
   return layer.weights.empty() ? std::nullopt : std::optional(layer);
 }
 
-std::optional<Layer> find_linear(const Surroundings& around, const Node& node) {
-  const Editor& editor = around.editor;
-  if (node.is("Einsum")) return find_einsum(editor, node);
-  if (!node.is("MatMul") && !node.is("Gemm")) return std::nullopt;
-  Layer layer = layer_of(node);
-  const std::optional<Weight> right = matrix_operand(editor, node, 1, node.get<Index>("transB", 0) != 0);
-  const std::optional<Weight> weight =
-      right ? right : matrix_operand(editor, node, 0, node.get<Index>("transA", 0) == 0);
-  if (!weight) return std::nullopt;
-  layer.weights = {*weight};
-  layer.inputs = {edge(node, right ? 0 : 1)};
-  take_bias(editor, node, 2, layer);
-  if (right && right->edge.node == node_id(node) && right->constant.shape().size() == 2 &&
-      has_plain_bias(node, layer)) {
-    layer.kernel = Layer::Kernel::linear;
-    if (node.is("MatMul")) take_bias_add(around, layer);
-  }
-  return layer;
-}
-
 std::optional<Layer> find_conv(const Surroundings& around, const Node& node) {
   const Constant* const weight = node.is("Conv") ? real_constant(around.editor, node, 1) : nullptr;
   if (weight == nullptr || weight->shape().size() < 3) return std::nullopt;
@@ -295,6 +275,26 @@ Index Layer::weight_count() const {
   Index count = 0;
   for (const Weight& weight : weights) count += weight.constant.size();
   return count;
+}
+
+std::optional<Layer> find_linear(const Surroundings& around, const Node& node) {
+  const Editor& editor = around.editor;
+  if (node.is("Einsum")) return find_einsum(editor, node);
+  if (!node.is("MatMul") && !node.is("Gemm")) return std::nullopt;
+  Layer layer = layer_of(node);
+  const std::optional<Weight> right = matrix_operand(editor, node, 1, node.get<Index>("transB", 0) != 0);
+  const std::optional<Weight> weight =
+      right ? right : matrix_operand(editor, node, 0, node.get<Index>("transA", 0) == 0);
+  if (!weight) return std::nullopt;
+  layer.weights = {*weight};
+  layer.inputs = {edge(node, right ? 0 : 1)};
+  take_bias(editor, node, 2, layer);
+  if (right && right->edge.node == node_id(node) && right->constant.shape().size() == 2 &&
+      has_plain_bias(node, layer)) {
+    layer.kernel = Layer::Kernel::linear;
+    if (node.is("MatMul")) take_bias_add(around, layer);
+  }
+  return layer;
 }
 
 std::optional<Layer> layer_on_activations(const Surroundings& around, const Node& node, std::size_t count) {

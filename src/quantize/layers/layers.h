@@ -79,6 +79,9 @@ struct LayerPattern {
 
 const std::vector<LayerPattern>& layer_patterns();
 
+/// The layer of the pattern "linear" whose first node is this one.
+std::optional<Layer> find_linear(const Surroundings& around, const Node& node);
+
 /// The node as a layer whose first `count` inputs are all activations, even constant ones. Nothing if one is
 /// known not to be float32.
 std::optional<Layer> layer_on_activations(const Surroundings& around, const Node& node, std::size_t count);

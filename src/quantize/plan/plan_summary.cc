@@ -7,15 +7,15 @@ namespace bitwright {
 namespace {
 
 std::string summary_of_layer(const Annotation& annotation, const LayerPlan& names) {
-  constexpr std::array kFidelities = {"lofi", "hifi2", "hifi3", "hifi4"};
   if (annotation.is_float()) return "in float";
   std::vector<std::string> parts;
   if (names.weight_count > 0) parts.push_back(names.weights + " weights");
   parts.push_back(names.activations + " activations");
   const Arithmetic& arithmetic = annotation.arithmetic;
   if (arithmetic.is_tenstorrent()) {
-    parts.push_back(text("{} on {}", kFidelities[static_cast<std::size_t>(arithmetic.fidelity)],
-                         arithmetic.device == Arithmetic::Device::wormhole ? "wormhole" : "blackhole"));
+    const Options options = options_of(arithmetic);
+    parts.push_back(text("{} on {}", std::get<std::string>(options.at("fidelity")),
+                         std::get<std::string>(options.at("device"))));
   }
   return "with " + join(parts);
 }

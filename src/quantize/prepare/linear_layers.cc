@@ -17,12 +17,11 @@ Constant bias_or_zeros(const Layer& layer) {
 
 std::optional<Layer> linear_layer_giving(const Editor& editor, const KnownTypes& types,
                                          const std::string& value) {
-  const LayerPattern& linear = *std::ranges::find(layer_patterns(), "linear", &LayerPattern::name);
   const Node* const last = editor.producer(value);
   if (last == nullptr) return std::nullopt;
   for (const std::string& product : last->is("Add") ? last->inputs : std::vector{value}) {
     const Node* const first = editor.producer(product);
-    std::optional<Layer> layer = first != nullptr ? linear.find({editor, types, {}}, *first) : std::nullopt;
+    std::optional<Layer> layer = first != nullptr ? find_linear({editor, types, {}}, *first) : std::nullopt;
     if (!layer || layer->output != value || layer->kernel != Layer::Kernel::linear ||
         layer->weights[0].constant.dtype() != DType::f32) {
       continue;

@@ -44,7 +44,7 @@ std::size_t step_weight_bytes(const Node& step, const Graph& lowered) {
       const bool may_grow = weights.dtype() == DType::f32 && weights.shape().size() == 4 &&
                             weights.shape()[2] == 3 && weights.shape()[3] == 3;
       bytes += stored_bytes(weights) * (may_grow ? kWinogradGrowth : 1);
-    } else if (node.domain == kRuntimeDomain && node.op == "Lookup") {
+    } else if (is_runtime_step(node, "Lookup")) {
       const auto& table = std::any_cast<const PackedMatrix&>(node.find<Payload>("table")->value);
       for (const std::optional<Constant>& part : table.parts) bytes += part ? stored_bytes(*part) : 0;
     }
@@ -63,8 +63,7 @@ std::size_t step_loading_bytes(const Node& step, const Graph& lowered) {
 std::vector<std::string> watch_labels(const Node& step, const Graph& lowered) {
   std::vector<std::string> labels;
   for_each_within(step, lowered, [&](const Node& node, const Graph&) {
-    if (node.domain == kRuntimeDomain && node.op == "Watch")
-      labels.push_back(node.get<std::string>("label", ""));
+    if (is_runtime_step(node, "Watch")) labels.push_back(node.get<std::string>("label", ""));
   });
   return labels;
 }

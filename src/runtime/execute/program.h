@@ -9,6 +9,18 @@ namespace bitwright {
 /// The domain of the nodes that lowering makes. They never reach a file.
 inline constexpr std::string_view kRuntimeDomain = "bitwright.runtime";
 
+/// Whether the node is the step of this name in that domain.
+inline bool is_runtime_step(const Node& node, std::string_view op) {
+  return node.domain == kRuntimeDomain && node.op == op;
+}
+
+/// What lowering attached to such a step under `key`. Null for any other node, or if it is no T.
+template <class T>
+const T* step_payload(const Node& node, const std::string& key) {
+  const Payload* const payload = node.domain == kRuntimeDomain ? node.find<Payload>(key) : nullptr;
+  return payload != nullptr ? std::any_cast<T>(&payload->value) : nullptr;
+}
+
 /// A node that hands `value` to the run's Watcher under `label`. As it reads the value, no fusion removes
 /// that.
 Node watch(const std::string& value, const std::string& label);

@@ -6,6 +6,7 @@
 #include "graph/pattern.h"
 #include "kernels/vector/vector.h"
 #include "rewrite/attention_match.h"
+#include "rewrite/channels.h"
 #include "rewrite/import/import.h"
 #include "runtime/execute/program.h"
 #include "runtime/lower/passes.h"
@@ -15,16 +16,14 @@ namespace bitwright {
 namespace {
 
 const AttentionSpec* attention_spec(const Node& node) {
-  const Payload* const payload = node.domain == kRuntimeDomain ? node.find<Payload>("attention") : nullptr;
-  return payload != nullptr ? std::any_cast<AttentionSpec>(&payload->value) : nullptr;
+  return step_payload<AttentionSpec>(node, "attention");
 }
 
 // The value's one reader, if that is a Transpose that leaves the last axis in its place.
 const Node* transpose_of_rows(const Editor& editor, const std::string& value) {
   const Node* const transpose = editor.sole_reader(value, "Transpose");
-  const Shape order = transpose != nullptr ? transpose->get<Shape>("perm", {}) : Shape();
-  const bool keeps_rows = order.size() >= 2 && std::ranges::is_permutation(order, all_axes(rank_of(order))) &&
-                          order.back() == rank_of(order) - 1;
+  const bool keeps_rows =
+      transpose != nullptr && transposes_rows(*transpose) && transpose->get<Shape>("perm", {}).size() >= 2;
   return keeps_rows ? transpose : nullptr;
 }
 

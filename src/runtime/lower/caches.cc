@@ -130,7 +130,7 @@ Index repeats_in(AxisMultiples target, const AxisMultiples& own) {
 // Walks downstream through the steps that an attention can read through.
 const Node* attention_after(const Editor& editor, const std::string& value, int steps = 5) {
   for (const Node* reader : editor.readers(value)) {
-    if (reader->domain == kRuntimeDomain && reader->op == "Attention") {
+    if (is_runtime_step(*reader, "Attention")) {
       if (reader->inputs[1] == value || reader->inputs[2] == value) return reader;
     } else if (steps > 0 && (only_reshapes(*reader) || reader->is("Expand") || reader->is("Transpose")) &&
                reader->inputs[0] == value) {
@@ -198,8 +198,7 @@ void grow_caches_in_place(Editor& editor, const KnownTypes& types) {
 }
 
 const Node* attention_of_cache(const Editor& editor, const Node& node) {
-  return node.domain == kRuntimeDomain && node.op == "Append" ? attention_after(editor, node.outputs[0])
-                                                              : nullptr;
+  return is_runtime_step(node, "Append") ? attention_after(editor, node.outputs[0]) : nullptr;
 }
 
 std::optional<RepeatedHeads> find_repeated_heads(const Editor& editor, const KnownTypes& types,

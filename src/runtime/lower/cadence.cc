@@ -127,7 +127,8 @@ class CadenceRewriter {
       const std::optional<CodedOperand> bias = coded(last.inputs[bias_input]);
       if (!bias || bias->type != DType::i32 || !is_scale_of_sums(bias->scale, x->scale, w->scale)) return;
       editor_.set_input(last, bias_input, rescaled(*bias, ratio));
-      if (product.is("Gemm") || known_rank(product.inputs[0]) >= 2) flatten_row(last.inputs[bias_input]);
+      if (product.is("Gemm") || known_rank(types_, product.inputs[0]) >= 2)
+        flatten_row(last.inputs[bias_input]);
     }
     editor_.set_input(product, 0, rescaled(*x, 1));
     editor_.set_input(product, 1, rescaled(*w, ratio));
@@ -142,11 +143,6 @@ class CadenceRewriter {
     editor_.set_input(*dequantize, 0, editor_.add_constant("bias", codes->reshaped({codes->size()})));
   }
 
-  Index known_rank(const std::string& value) const {
-    const auto found = types_.find(value);
-    return found != types_.end() ? found->second.rank() : -1;
-  }
-
   // A layer's epilogue can take such a sum only while the two scales around the codes agree.
   bool is_added_to_something(const Node& quantize) const {
     const Node* const dequantize = editor_.sole_reader(quantize.outputs[0], "DequantizeLinear");
@@ -158,7 +154,7 @@ class CadenceRewriter {
   void multiply_activations(const Node& product, const CodedOperand& x, const CodedOperand& y, float ratio,
                             const Node& quantize) {
     const std::string& left = product.inputs[0];
-    const Index length = known_rank(left) > 0 ? types_.at(left).shape.back().value_or(-1) : -1;
+    const Index length = known_rank(types_, left) > 0 ? types_.at(left).shape.back().value_or(-1) : -1;
     const bool has_bytes = x.type != DType::i16 && y.type != DType::i16;
     const bool fits_float =
         !has_cadence_mark(product) || (has_bytes && length >= 0 && length <= kLongestFloatSum);

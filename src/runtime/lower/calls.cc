@@ -236,7 +236,7 @@ void lower_call(Editor& editor, const Node& node, const KnownTypes& types) {
 }
 
 bool is_elementwise_rounding(const Node& node) {
-  return node.domain == kRuntimeDomain && node.op == "Round" && !node.attributes.contains("axis");
+  return is_runtime_step(node, "Round") && !node.attributes.contains("axis");
 }
 
 }  // namespace bitwright

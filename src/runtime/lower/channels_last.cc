@@ -5,6 +5,7 @@
 #include "ops/activation.h"
 #include "ops/operands.h"
 #include "ops/registry.h"
+#include "rewrite/channels.h"
 #include "runtime/execute/program.h"
 #include "runtime/lower/calls.h"
 
@@ -134,21 +135,19 @@ class Spreader {
     auto order = node.get<Shape>("perm", {});
     std::string source = node.inputs[0];
     const Node* const before = editor_.producer(source, "Transpose");
-    const Shape earlier = before != nullptr ? before->get<Shape>("perm", {}) : Shape();
-    const bool merges = !order.empty() && earlier.size() == order.size() &&
-                        (node.name == kLayoutChange || before->name == kLayoutChange) &&
-                        std::ranges::is_permutation(order, all_axes(rank_of(order))) &&
-                        std::ranges::is_permutation(earlier, order);
-    if (!merges && node.name != kLayoutChange) return;
-    if (merges) {
-      order = permuted(earlier, order);
+    const bool may_merge = before != nullptr && (node.name == kLayoutChange || before->name == kLayoutChange);
+    const std::optional<Shape> merged =
+        may_merge ? combined_order(before->get<Shape>("perm", {}), order) : std::nullopt;
+    if (!merged && node.name != kLayoutChange) return;
+    if (merged) {
+      order = *merged;
       source = before->inputs[0];
     }
     std::string& same = transposes_[{source, order}];
     if (order == all_axes(rank_of(order))) return editor_.bypass(node, source);
     if (editor_.producer(same) != nullptr) return editor_.bypass(node, same);
     same = node.outputs[0];
-    if (merges) editor_.replace(node, {"Transpose", {source}, node.outputs, {{"perm", order}}});
+    if (merged) editor_.replace(node, {"Transpose", {source}, node.outputs, {{"perm", order}}});
   }
 
   void move_pool(const Node& node, Index rank) {

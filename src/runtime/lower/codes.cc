@@ -17,7 +17,7 @@ std::string unsigned_zero_point(Editor& editor, const Node& node, DType codes) {
   return editor.add_constant("zero_point", Constant::scalar(value));
 }
 
-bool is_max_pool(const Node& node) { return node.domain == kRuntimeDomain && node.op == "MaxPool"; }
+bool is_max_pool(const Node& node) { return is_runtime_step(node, "MaxPool"); }
 
 // Quantizing is monotone, so it commutes with these.
 bool only_selects(const Node& node) {
@@ -176,7 +176,7 @@ void use_unsigned_codes(Editor& editor, const KnownTypes& types) {
 void hoist_quantizing(Editor& editor) {
   editor.for_each_node([&](const Node& node) {
     if (is_max_pool(node)) return pool_codes(editor, node);
-    if (node.domain == kRuntimeDomain && node.op == "GlobalAveragePool") return average_codes(editor, node);
+    if (is_runtime_step(node, "GlobalAveragePool")) return average_codes(editor, node);
     for (std::vector<const Node*> pending = {&node}; !pending.empty();) {
       const Node& next = *pending.back();
       pending.pop_back();

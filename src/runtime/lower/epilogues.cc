@@ -103,7 +103,7 @@ class Chain {
   // Every band reads all the weights, so they must stay in the cache.
   void take_max_pool() {
     const Node* const pool = editor_.sole_reader(result());
-    if (pool == nullptr || pool->domain != kRuntimeDomain || pool->op != "MaxPool") return;
+    if (pool == nullptr || !is_runtime_step(*pool, "MaxPool")) return;
     const Constant& weights = spec_.weights.values;
     if (spec_.kind != LayerKind::conv || rank_of(weights.shape()) != 4 || !is_coded(spec_.left_type()) ||
         !inputs_[kLayerResidual].empty() || weights.size() > static_cast<Index>(cache_sizes().l2) / 8 ||

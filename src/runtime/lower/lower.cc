@@ -17,10 +17,7 @@ Node layer_node(LayerSpec spec, std::vector<std::string> inputs, std::string out
           .domain = std::string(kRuntimeDomain)};
 }
 
-const LayerSpec* layer_spec(const Node& node) {
-  const Payload* const payload = node.domain == kRuntimeDomain ? node.find<Payload>("spec") : nullptr;
-  return payload != nullptr ? std::any_cast<LayerSpec>(&payload->value) : nullptr;
-}
+const LayerSpec* layer_spec(const Node& node) { return step_payload<LayerSpec>(node, "spec"); }
 
 // Each pass keeps the names of the values that survive it, so types are inferred once.
 Graph lower(Graph graph) {

@@ -14,10 +14,6 @@
 namespace bitwright {
 namespace {
 
-bool is_runtime_step(const Node* node, std::string_view op) {
-  return node != nullptr && node->domain == kRuntimeDomain && node->op == op;
-}
-
 Index scale_blocks(const LayerSpec& spec) {
   return spec.weights.block > 0 ? ceil_div(spec.shape().inputs, spec.weights.block) : 1;
 }
@@ -41,7 +37,7 @@ std::vector<std::string> rows_read(const Editor& editor, const Node& layer) {
   std::vector<std::string> inputs = layer.inputs;
   inputs.resize(kLayerScale + 1);
   const Node* const split = editor.producer(inputs[kLayerValues]);
-  if (is_runtime_step(split, "SplitOperand")) inputs[kLayerValues] = split->inputs[0];
+  if (split != nullptr && is_runtime_step(*split, "SplitOperand")) inputs[kLayerValues] = split->inputs[0];
   return inputs;
 }
 
@@ -154,7 +150,7 @@ void merge_gate(Editor& editor, const KnownTypes& types, const Node& product) {
 
 const Node* attention_reading(const Editor& editor, std::string value) {
   while (const Node* const reader = element_reader(editor, value)) {
-    if (is_runtime_step(reader, "Attention"))
+    if (is_runtime_step(*reader, "Attention"))
       return std::count(reader->inputs.begin(), reader->inputs.begin() + 3, value) > 0 ? reader : nullptr;
     // Values on their way to a cache are copied out of the merged result, which costs less than a layer's
     // start.

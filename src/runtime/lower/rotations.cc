@@ -14,10 +14,7 @@ Node rotary_node(const RotarySpec& spec, std::vector<std::string> inputs) {
           .domain = std::string(kRuntimeDomain)};
 }
 
-const RotarySpec* rotary_spec(const Node& node) {
-  const Payload* const payload = node.domain == kRuntimeDomain ? node.find<Payload>("spec") : nullptr;
-  return payload != nullptr ? std::any_cast<RotarySpec>(&payload->value) : nullptr;
-}
+const RotarySpec* rotary_spec(const Node& node) { return step_payload<RotarySpec>(node, "spec"); }
 
 // Grows a rotary step upstream, over all that it can do as it reads.
 class RotaryBuilder {

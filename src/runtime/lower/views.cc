@@ -3,21 +3,17 @@
 #include <algorithm>
 
 #include "graph/pattern.h"
+#include "rewrite/channels.h"
 #include "runtime/lower/caches.h"
 
 namespace bitwright {
 namespace {
 
-const KnownType* known_type(const KnownTypes& types, const std::string& value) {
-  const auto found = types.find(value);
-  return found != types.end() ? &found->second : nullptr;
-}
-
 std::optional<ViewStep> split_as_step(const KnownTypes& types, const Node& split, const std::string& value) {
   ViewStep step{.kind = ViewStep::Kind::slice, .axis = split.get<Index>("axis", 0)};
   for (const std::string& part : split.outputs) {
     if (part == value) break;
-    const KnownType* const type = known_type(types, part);
+    const KnownType* const type = find_type(types, part);
     const std::optional<Index> size =
         type != nullptr ? type->shape[normalize_axis(step.axis, type->rank())] : std::nullopt;
     if (!size) return std::nullopt;
@@ -45,8 +41,7 @@ std::optional<ViewStep> step_that_makes(const Editor& editor, const KnownTypes& 
                                         const std::string& value) {
   const Node* const node = editor.producer(value);
   if (node == nullptr) return std::nullopt;
-  if (node->is("Reshape") || node->is("Unsqueeze") || node->is("Squeeze") || node->is("Flatten"))
-    return ViewStep{ViewStep::Kind::reshape};
+  if (only_reshapes(*node)) return ViewStep{ViewStep::Kind::reshape};
   if (node->is("Expand")) return ViewStep{ViewStep::Kind::expand};
   if (node->is("Split")) return split_as_step(types, *node, value);
   if (node->is("Slice")) return slice_as_step(editor, *node);

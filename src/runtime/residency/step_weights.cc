@@ -8,10 +8,7 @@
 namespace bitwright {
 namespace {
 
-const PackedMatrix* lookup_table(const Node& node) {
-  const Payload* const payload = node.domain == kRuntimeDomain ? node.find<Payload>("table") : nullptr;
-  return payload != nullptr ? std::any_cast<PackedMatrix>(&payload->value) : nullptr;
-}
+const PackedMatrix* lookup_table(const Node& node) { return step_payload<PackedMatrix>(node, "table"); }
 
 // Collects a step's `kind` and `stored_bytes`.
 struct StepOutline {
