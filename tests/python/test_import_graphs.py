@@ -104,6 +104,12 @@ def test_a_newer_format_of_ours_is_refused():
     refused(model, r"bitwright\.format_version is 2")
 
 
+def test_a_newer_format_is_refused_even_without_its_metadata():
+    model = model_of(make_node("Neg", ["x"], ["y"]))
+    model.opset_import.append(helper.make_opsetid("bitwright", 2))
+    refused(model, 'opset for the domain "bitwright" is 2')
+
+
 def test_stack_traces_go_and_other_metadata_stays():
     node = make_node("Neg", ["x"], ["y"], "block/neg")
     helper.set_metadata_props(node, {"owner": "block", "pkg.torch.onnx.stack_trace": "File ..."})

@@ -5,6 +5,7 @@
 
 #include "ops/packed_matrix.h"
 #include "quantize/export/functions_formats.h"
+#include "rewrite/import/import.h"
 #include "runtime/lower/calls.h"
 
 namespace bitwright {
@@ -264,7 +265,7 @@ void define_layer_functions(Model& model) {
     function.opsets = model.opsets;
     model.functions.push_back(std::move(function));
   }
-  if (!functions.empty()) model.opsets[std::string(kFileDomain)] = 1;
+  if (!functions.empty()) model.opsets[std::string(kFileDomain)] = kFormatVersion;
 }
 
 }  // namespace bitwright

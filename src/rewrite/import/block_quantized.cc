@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "rewrite/import/expand.h"
+#include "rewrite/import/import.h"
 
 namespace bitwright::importing {
 namespace {
@@ -110,7 +111,7 @@ void matmul_nbits(Builder& b) {
   const Value product = apply("MatMul", {b.input(0), weight});
   // The level is the least precision that will do, and float32 meets every level.
   if (b.attributes.get<Index>("accuracy_level", 0) == kInt8AccuracyLevel) {
-    b.annotate(product, "bitwright.activations", "int8");
+    b.annotate(product, kActivationsKey, "int8");
   }
   b.output(0, product + b.optional_input(5));
 }

@@ -14,16 +14,20 @@ namespace {
 constexpr Index kLeastOpset = 21;
 constexpr Index kRmsNormalizationOpset = 23;
 
-void check_format_version(const Model& model) {
-  const auto found = model.metadata.find(kFormatVersionKey);
-  if (found == model.metadata.end()) return;
-  const std::string& digits = found->second;
+void require_readable_version(std::string_view what, const std::string& digits) {
   int version = 0;
   const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), version);
-  if (error != std::errc() || end != digits.data() + digits.size() || version > kFormatVersion) {
-    fail("its {} is {}, and this bitwright reads up to {}; install a newer one", found->first, digits,
+  if (error != std::errc() || end != digits.data() + digits.size() || version > kFormatVersion)
+    fail("its {} is {}, and this bitwright reads up to {}; install a newer one", what, digits,
          kFormatVersion);
-  }
+}
+
+// Tools that edit a model often drop its metadata, but must keep the versions of its domains.
+void check_format_version(const Model& model) {
+  if (const auto found = model.metadata.find(kFormatVersionKey); found != model.metadata.end())
+    require_readable_version(found->first, found->second);
+  if (const auto found = model.opsets.find(std::string(kFileDomain)); found != model.opsets.end())
+    require_readable_version(text("opset for the domain \"{}\"", kFileDomain), std::to_string(found->second));
 }
 
 void erase_metadata(Graph& graph, const std::vector<std::string>& keys) {

@@ -33,4 +33,8 @@ bool is_layer_call(const Node& node);
 /// In the metadata of a Trilu that is an attention's causal mask, of shape [queries, keys].
 inline constexpr const char* kCausalMaskKey = "bitwright.causal_mask";
 
+/// In the metadata of a MatMul by quantized weights whose input is to be rounded to bytes as it runs, as
+/// MatMulNBits asks at accuracy level 4.
+inline constexpr const char* kActivationsKey = "bitwright.activations";
+
 }  // namespace bitwright

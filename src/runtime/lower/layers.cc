@@ -95,8 +95,7 @@ void take_input_codes(const Editor& editor, const Node& node, LayerSpec& spec,
       dequantize != nullptr && !words ? unsigned_scaling(editor, *dequantize) : words;
   const bool is_given =
       measure != nullptr && measure->outputs.size() == 3 && measure->outputs == dequantize->inputs;
-  const bool asks_for_codes =
-      node.metadata.contains("bitwright.activations");  // MatMulNBits' accuracy level 4
+  const bool asks_for_codes = node.metadata.contains(kActivationsKey);
   if (!(scaling || is_given || asks_for_codes) ||
       !suits_integer_kernels(spec.kind, spec.weights, spec.shape()))
     return;
