@@ -87,26 +87,40 @@ std::string Channels::reshaped_input(const std::string& value) const {
   return node != nullptr && only_reshapes(*node) ? node->inputs[0] : "";
 }
 
-// The other axes hold as many rows as before. Where their sizes are free, they are taken to be the same.
-bool Channels::is_cut(const std::string& whole, const std::string& cut) const {
+// Whether the node's own operands say that this axis, which is before the channels, keeps its size.
+bool Channels::copies_size(const Node& reshape, Index axis, Index cut_rank) const {
+  const Shape list = reshape.has_input(1) ? ints_in(editor_, reshape.inputs[1]).value_or(Shape()) : Shape();
+  if (reshape.is("Reshape"))
+    return axis < rank_of(list) && list[axis] == 0 && reshape.get<Index>("allowzero", 0) == 0;
+  return list.size() == 1 &&
+         axis < (list[0] < 0 ? list[0] + cut_rank : list[0]);  // a Squeeze or an Unsqueeze
+}
+
+// The other axes hold as many rows as before. So if all but one of them keep their sizes, that one does too.
+bool Channels::is_cut(const std::string& whole, const std::string& cut, const Node& reshape) const {
   if (size(whole) < 2 || rank(cut) != rank(whole) + 1 || size(cut, -2) * size(cut) != size(whole))
     return false;
+  int unknown = 0;
   for (Index axis = -rank(whole); axis < -1; ++axis) {
     const Index before = size(whole, axis);
     const Index after = size(cut, axis - 1);
-    if (before != 0 && after != 0 && before != after) return false;
+    if (before == 0 || after == 0) {
+      unknown += copies_size(reshape, axis + rank(whole), rank(cut)) ? 0 : 1;
+    } else if (before != after) {
+      return false;
+    }
   }
-  return true;
+  return unknown <= 1;
 }
 
 std::string Channels::before_cut(const std::string& value) const {
   const std::string input = reshaped_input(value);
-  return is_cut(input, value) ? input : "";
+  return !input.empty() && is_cut(input, value, *editor_.producer(value)) ? input : "";
 }
 
 std::string Channels::before_join(const std::string& value) const {
   const std::string input = reshaped_input(value);
-  return is_cut(value, input) ? input : "";
+  return !input.empty() && is_cut(value, input, *editor_.producer(value)) ? input : "";
 }
 
 const Constant* Channels::norm_scale(const Node& node) const {

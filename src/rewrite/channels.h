@@ -41,7 +41,8 @@ class Channels {
 
  private:
   std::string reshaped_input(const std::string& value) const;
-  bool is_cut(const std::string& whole, const std::string& cut) const;
+  bool is_cut(const std::string& whole, const std::string& cut, const Node& reshape) const;
+  bool copies_size(const Node& reshape, Index axis, Index cut_rank) const;
   std::optional<ChannelRange> slice_range(const Node& slice) const;
   std::optional<ChannelRange> split_range(const Node& split, const std::string& value) const;
 

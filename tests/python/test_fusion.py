@@ -278,3 +278,22 @@ def test_a_reshape_gets_a_constant_target_only_if_it_keeps_the_free_sizes(tmp_pa
     bitwright.quantize(source, path, plan="float", eval=[net.feed])
     net.check(source, path, {"x": net.random(2, 6, 8)})
     assert ("Shape" not in bitwright.inspect(path).operators) == is_fixed
+
+
+@pytest.mark.parametrize("target", [[-1, 1], [1, -1], [0, 0]])
+@pytest.mark.parametrize("form", ["gate", "rope"])
+def test_a_reshape_that_regroups_free_rows_keeps_its_shape(tmp_path, form, target):
+    net = Rotations()
+    x = net.linear("both", net.input("x", BATCH, TOKENS, 8, free=(0, 1)), 8, 16)
+    if form == "gate":
+        gate, up = net.Split(net.Reshape(x, [*target, 2, 8]), axis=-1, num_outputs=2, outputs=2)
+        y = net.Mul(net.Relu(gate), up)
+    else:
+        a, b = (net.Gather(net.Reshape(x, [*target, 8, 2]), i, axis=-1) for i in (0, 1))
+        cos, sin = net.tables(8, ())
+        turned = net.Sub(net.Mul(a, cos), net.Mul(b, sin)), net.Add(net.Mul(a, sin), net.Mul(b, cos))
+        y = net.Concat(*(net.Unsqueeze(each, [-1]) for each in turned), axis=-1)
+    path = net.save(tmp_path, y)
+    (expected,), (found,) = run_ort(path, net.feed), run_ours(path, net.feed)
+    assert found.shape == expected.shape
+    assert sqnr(expected, found) > 110
