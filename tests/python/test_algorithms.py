@@ -238,6 +238,21 @@ def test_smoothing_folds_where_that_is_exact(tmp_path, producer, activations):
     )
 
 
+@pytest.mark.parametrize("form", ["outer product", "term for each head"])
+def test_smoothing_does_not_fold_along_another_axis(tmp_path, form):
+    if form == "outer product":
+        between = [node("Reshape", ["q", "column"], ["c"]), node("MatMul", ["x", "gate"], ["l"])]
+        between += [node("Reshape", ["l", "sizes"], ["r"]), node("Mul", ["c", "r"], ["h"])]
+    else:
+        between = [node("Reshape", ["q", "heads"], ["c"]), node("Add", ["c", "term"], ["m"])]
+        between += [node("Reshape", ["m", "sizes"], ["h"])]
+    more = {"column": np.array([-1, 32, 1]), "heads": np.array([-1, 4, 8]), "term": normal(8)}
+    model = make_model([*LOUD_LAYER, *between, LAST], {"x": (F32, ["n", 32])}, ["y"], CONSTANTS | more)
+    calib, fresh = normal(200, 32, seed=1), normal(20, 32, seed=2)
+    toml = rule(UINT8, '[{ name = "smoothquant", alpha = 0.5 }]', '"uint8"', 'name = "last"')
+    assert score(tmp_path, model, toml, calib, fresh).sqnr > 30
+
+
 def test_smoothing_folds_through_a_convolutional_network(tmp_path):
     nodes = [
         node("Conv", ["x", "first", "shift"], ["a"]),

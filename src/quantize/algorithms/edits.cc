@@ -5,6 +5,7 @@
 #include "ops/packed_matrix.h"
 #include "ops/registry.h"
 #include "quantize/plan/cadence_patterns.h"
+#include "rewrite/channels.h"
 
 namespace bitwright {
 namespace {
@@ -78,6 +79,9 @@ struct Fold {
   std::vector<std::string> values;  // all that change
   std::vector<std::pair<const Node*, std::size_t>> constants;
   TunedLayer* layer = nullptr;
+  // With both, a sum or a product might broadcast along another axis than the one that the factors follow.
+  bool passes_reshape = false;
+  bool has_operand_of_other_width = false;
 };
 
 // The layers that read one value with the same factors.
@@ -85,7 +89,7 @@ using SmoothedReaders = std::vector<TunedLayer*>;
 
 class Smoother {
  public:
-  explicit Smoother(std::span<TunedLayer> layers) {
+  Smoother(std::span<TunedLayer> layers, KnownTypes types) : types_(std::move(types)) {
     for (TunedLayer& tuned : layers) {
       const Annotation& annotation = *tuned.annotation;
       const Layer& layer = annotation.layer;
@@ -158,6 +162,10 @@ class Smoother {
     for (const std::size_t input : inputs_to_follow(editor, *node, layer)) {
       Fold longer = fold;
       if (node->is("Add")) longer.constants.emplace_back(node, 1 - input);
+      longer.passes_reshape |= node->is("Reshape");
+      if (node->is("Add") || node->is("Mul"))
+        longer.has_operand_of_other_width |= Channels(editor, types_).size(node->inputs[input]) != channels;
+      if (longer.passes_reshape && longer.has_operand_of_other_width) continue;
       if (!find_fold(editor, layer, channels, node->inputs[input], 1, longer)) continue;
       fold = std::move(longer);
       return true;
@@ -236,6 +244,7 @@ class Smoother {
     for (const std::string& value : fold.values) new_names_[value] = editor.fresh_name(value + "_smoothed");
   }
 
+  KnownTypes types_;
   std::unordered_set<std::string> rounded_nodes_;
   std::unordered_map<std::string, TunedLayer*> by_output_;
   std::unordered_map<std::string, TunedLayer*> by_first_node_;  // those still to be smoothed
@@ -281,7 +290,7 @@ Edge add_bias_node(Editor& editor, Layer& layer, const std::string& bias) {
 void apply_smoothing(Graph& graph, Annotations& annotations, std::span<TunedLayer> layers) {
   if (std::ranges::all_of(layers, [](const TunedLayer& layer) { return layer.input_factors.empty(); }))
     return;
-  Smoother smoother(layers);
+  Smoother smoother(layers, infer_types(graph));
   edit_graphs(graph, [&](Editor& editor) { smoother.edit(editor); });
   const auto rename = [&](std::string& value) {
     const auto found = smoother.new_names().find(value);
