@@ -122,7 +122,7 @@ Comparison compare_files(const std::filesystem::path& reference, const std::file
   std::unordered_map<std::string, AccuracyMeter> layer_meters;
   const Index total = data.count(first.inputs).value_or(0);
   Index batches = 0;
-  Spill spill({}, std::numeric_limits<std::size_t>::max());  // which uses the disk only under a limit
+  Spill spill(std::numeric_limits<std::size_t>::max());  // which uses the disk only under a limit
   data.for_each(first.inputs, [&](const Batch& batch) {
     if (batches == 0 && memory_limit() != 0) require_room_to_compare(truth, candidate, batch);
     std::unordered_map<std::string, std::deque<Constant>>

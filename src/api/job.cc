@@ -29,7 +29,7 @@ void add_tensor(Digest& digest, const Tensor& tensor) {
 std::function<Data()> record_generator(const Data& data, std::vector<ValueInfo> inputs) {
   for (ValueInfo& input : inputs) input.shape.reset();  // so that no array is cut to fit
   const auto items = std::make_shared<std::vector<KeptTensors>>();
-  Spill spill({}, 0);
+  Spill spill(0);
   const auto keep = [&](const Batch& batch) { items->push_back(spill.keep(batch.arrays)); };
   data.for_each(inputs, keep, Stacks::whole);
   return [items] {

@@ -3,30 +3,20 @@
 
 #include "base/shape.h"
 #include "bitwright/data.h"
+#include "quantize/stream/temporary_file.h"
 
 namespace bitwright {
 
-/// The file is in TMPDIR and has no name, so nothing is left of it however the process ends.
 class Spool {
  public:
-  Spool();
-  Spool(Spool&& other) noexcept;
-  Spool& operator=(Spool&& other) noexcept;
-  ~Spool();
-
   void add(const Batch& batch);
   Batch read(Index i) const;
 
   Index size() const { return std::ssize(offsets_); }
-  std::uint64_t bytes() const { return end_; }
 
  private:
-  void append(std::span<const std::byte> bytes);
-  void read_at(std::uint64_t& offset, std::span<std::byte> bytes) const;
-
-  int descriptor_ = -1;
+  TemporaryFile file_;
   std::vector<std::uint64_t> offsets_;
-  std::uint64_t end_ = 0;
 };
 
 }  // namespace bitwright

@@ -17,7 +17,7 @@ bool Answers::runs_ahead(const Workspace& workspace) {
 
 void Answers::run_all(const Samples& batches, Workspace& workspace) {
   Ranks& ranks = workspace.ranks;
-  Spill spill = workspace.spill.with_allowance(0);
+  Spill spill(0);
   Pass pass{.stage = "checking"};
   pass.takes = [&](Index number, const Batch& /*batch*/) {
     waiting_.emplace_back();

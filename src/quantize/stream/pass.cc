@@ -150,8 +150,7 @@ class StretchEngine {
 
 class PassRunner {
  public:
-  PassRunner(const Pass& pass, Workspace& workspace)
-      : pass_(pass), workspace_(workspace), spill_(workspace.spill.with_allowance(0)) {}
+  PassRunner(const Pass& pass, Workspace& workspace) : pass_(pass), workspace_(workspace), spill_(0) {}
 
   void run(const std::vector<Stretch>& stretches, const Samples& samples) {
     for (const Stretch& stretch : stretches) {

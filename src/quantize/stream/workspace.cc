@@ -9,7 +9,7 @@ Samples replayable(Samples once, const Workspace& workspace, std::string stage) 
     std::vector<std::pair<Batch, KeptTensors>> batches = {};
     bool is_complete = false;
   };
-  const auto recording = std::make_shared<Recording>(Recording{workspace.spill.with_allowance(kHeldBytes)});
+  const auto recording = std::make_shared<Recording>(Recording{Spill(kHeldBytes)});
   return [once = std::move(once), stage = std::move(stage), recording, &workspace](
              Stacks stacks, FunctionRef<void(const Batch&)> visit) {
     if (recording->is_complete) {
