@@ -89,6 +89,10 @@ if(BITWRIGHT_TESTS)
   target_link_libraries(operator_table PRIVATE bitwright deps::fmt)
 endif()
 
+if(BITWRIGHT_FUZZ)
+  add_subdirectory(tests/fuzz)
+endif()
+
 file(GLOB bench_sources CONFIGURE_DEPENDS bench/*.cc)
 if(BITWRIGHT_BENCH AND bench_sources)
   add_executable(bitwright_peaks ${bench_sources})

@@ -1,5 +1,6 @@
 #include "base/memory.h"
 
+#include <sys/sysinfo.h>
 #include <atomic>
 #include <cstdint>
 #include <new>
@@ -10,6 +11,12 @@
 
 namespace bitwright {
 namespace {
+
+#ifdef BITWRIGHT_SANITIZE
+constexpr bool kIsSanitized = true;
+#else
+constexpr bool kIsSanitized = false;
+#endif
 
 // glibc's own aligned blocks do not fit in the holes that others of their size have left, so loading layers
 // of one size took twice their memory.
@@ -22,9 +29,25 @@ std::shared_ptr<std::byte> allocate_on_heap(std::size_t bytes) {
   return {static_cast<std::byte*>(start), [base](std::byte*) { ::operator delete(base); }};
 }
 
+// A sanitizer sees an overrun only of a block that comes from the heap and has no slack.
+std::shared_ptr<std::byte> allocate_exactly(std::size_t bytes) {
+  constexpr std::align_val_t kAlignment{kCacheLine};
+  return {static_cast<std::byte*>(::operator new(bytes, kAlignment, std::nothrow)),
+          [](std::byte* block) { ::operator delete(block, kAlignment); }};
+}
+
+// Linux may promise more than this, and then kills the process that uses it.
+std::uint64_t machine_bytes() {
+  struct sysinfo machine{};
+  sysinfo(&machine);
+  return (std::uint64_t{machine.totalram} + machine.totalswap) * machine.mem_unit;
+}
+
 std::shared_ptr<std::byte> allocate_block(std::size_t bytes) {
-  std::shared_ptr<std::byte> memory =
-      bytes >= kHugePage ? allocate_huge_block(bytes) : allocate_on_heap(bytes);
+  if (bytes >= kHugePage && bytes > machine_bytes())
+    fail("out of memory: {} bytes are over the limit of this machine's memory, {}", bytes, machine_bytes());
+  const auto usual = bytes >= kHugePage ? allocate_huge_block : allocate_on_heap;
+  std::shared_ptr<std::byte> memory = kIsSanitized ? allocate_exactly(bytes) : usual(bytes);
   if (!memory) fail("out of memory: cannot allocate {} bytes", bytes);
   return memory;
 }

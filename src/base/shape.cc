@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/input_limits.h"
 
 namespace bitwright {
 
@@ -17,14 +18,14 @@ std::string to_string(const TensorType& type) {
 }
 
 Index element_count(std::span<const Index> sizes) {
-  constexpr Index kMostElements = Index{1} << 48;  // leaves room to count the bits of any element type
   Index count = 1;
   bool empty = false;
   for (const Index size : sizes) {
     empty |= size == 0;
     if (size < 0) fail("shape {} has a negative size", to_string(Shape(sizes.begin(), sizes.end())));
     if (__builtin_mul_overflow(count, std::max<Index>(size, 1), &count) || count > kMostElements) {
-      fail("shape {} is too large", to_string(Shape(sizes.begin(), sizes.end())));
+      fail("shape {} is too large: the limit is {} elements", to_string(Shape(sizes.begin(), sizes.end())),
+           kMostElements);
     }
   }
   return empty ? 0 : count;

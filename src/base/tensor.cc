@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/input_limits.h"
 #include "base/memory.h"
 #include "base/shape.h"
 
@@ -20,6 +21,7 @@ Tensor::Tensor(DType dtype, Shape shape, const void* data, std::shared_ptr<const
       size_(element_count(shape_)),
       data_(static_cast<std::byte*>(const_cast<void*>(data))),
       owner_(std::move(owner)) {
+  require_rank_within_limit(shape_.size());
   if (dtype_bits(dtype) == 0) fail("tensors of type {} are not supported", dtype_name(dtype));
 }
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/dtype.h"
+#include "base/input_limits.h"
 #include "io/axis_names.h"
 #include "io/convert.h"
 
@@ -83,6 +84,11 @@ Batches::Batches(const ArraySet& arrays, std::string origin, const std::vector<V
     } else if (stacks == Stacks::split && is_stack_of_samples()) {
       split_into_samples();
     }
+    const auto holds_samples = [](const Feed& feed) {
+      return feed.pieces > 1 && element_count(feed.piece) > 0;
+    };
+    if (std::ranges::none_of(feeds_, holds_samples))
+      require_within_limit(count_, kMostEmptySamples, "the number of samples that hold no values");
   });
 }
 
@@ -160,7 +166,7 @@ Batch Batches::next() {
       with_context(text("{}: input \"{}\"", batch.origin, feed.input->name), [&] {
         Tensor stored(feed.array.type.dtype, feed.piece);
         feed.array.read({stored.bytes(), stored.byte_size()});
-        feed.current = convert_values(stored, feed.input->dtype);
+        feed.current = convert_values(with_plain_booleans(stored), feed.input->dtype);
       });
     }
     batch.arrays[feed.input->name] = feed.current;

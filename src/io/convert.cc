@@ -1,5 +1,6 @@
 #include "io/convert.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -64,6 +65,13 @@ class Codec {
 };
 
 }  // namespace
+
+Tensor with_plain_booleans(Tensor tensor) {
+  if (tensor.dtype() != DType::boolean) return tensor;
+  for (std::byte& value : std::span(tensor.bytes(), tensor.byte_size()))
+    value = std::min(value, std::byte{1});
+  return tensor;
+}
 
 Tensor convert_values(const Tensor& tensor, DType dtype) {
   if (tensor.dtype() == dtype) return tensor;

@@ -5,6 +5,7 @@
 #include <charconv>
 
 #include "base/dtype.h"
+#include "base/input_limits.h"
 
 namespace bitwright {
 namespace {
@@ -113,7 +114,9 @@ ArrayStream read_npy(ByteStream bytes, std::uint64_t size) {
   if (version < 1 || version > 3) fail("version {} of the .npy format is not supported", version);
   std::uint32_t header_size = 0;
   std::ranges::copy(take(version == 1 ? 2 : 4), reinterpret_cast<char*>(&header_size));
+  require_within_limit(header_size, kMostNpyHeaderBytes, "the length of the .npy header");
   const Header header = parse_header(take(header_size));
+  require_possible_shape(header.type.shape);
 
   const std::uint64_t needed = byte_size(header.type.dtype, element_count(header.type.shape));
   if (needed > size) {

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "base/dtype.h"
+#include "base/input_limits.h"
 #include "io/onnx.h"
 #include "io/onnx_message.h"
 #include "io/onnx_tensor.h"
@@ -8,8 +9,6 @@
 namespace bitwright {
 namespace onnx {
 namespace {
-
-constexpr int kMostNesting = 32;  // of subgraphs; real models reach 3 or 4
 
 std::string read_domain(Message& fields) {
   const std::string domain = fields.string();
@@ -42,7 +41,11 @@ void read_tensor_type(Message fields, ValueInfo& info) {
     info.shape.emplace();
     for (Message shape = fields.message(); shape.next();) {
       if (shape.is(type::dim)) info.shape->push_back(read_dimension(shape.message()));
+      require_rank_within_limit(info.shape->size());
     }
+    Shape sizes;
+    for (const Dimension& axis : *info.shape) sizes.push_back(axis.size.value_or(1));
+    require_possible_shape(sizes);
   }
 }
 
@@ -53,7 +56,8 @@ ValueInfo read_value_info(Message fields) {
     if (fields.is(value_info::name)) info.name = fields.string();
     if (!fields.is(value_info::type)) continue;
     for (Message kinds = fields.message(); kinds.next();) {
-      if (kinds.is(type::tensor_type)) read_tensor_type(kinds.message(), info);
+      if (!kinds.is(type::tensor_type)) continue;
+      with_context(text("value \"{}\"", info.name), [&] { read_tensor_type(kinds.message(), info); });
     }
   }
   return info;
@@ -151,6 +155,7 @@ class ModelReader {
   }
 
   Node read_node(Message fields, int depth) {
+    require_within_limit(++nodes_, kMostNodes, "the number of nodes");
     Node result;
     std::vector<Message> attributes;
     while (fields.next()) {
@@ -189,7 +194,7 @@ class ModelReader {
   }
 
   Graph read_graph(Message fields, int depth) {
-    if (depth > kMostNesting) fail("subgraphs are nested more than {} deep", kMostNesting);
+    require_within_limit(depth, kMostGraphDepth, "the depth of nested subgraphs");
     Graph result;
     std::vector<std::string_view> initializers;
     while (fields.next()) {
@@ -208,6 +213,7 @@ class ModelReader {
   }
 
   Function read_function(Message fields) {
+    require_within_limit(++functions_, kMostNodes, "the number of functions");
     Function result;
     while (fields.next()) {
       if (fields.is(function::name)) result.name = fields.string();
@@ -224,6 +230,8 @@ class ModelReader {
   }
 
   TensorReader tensors_;
+  Index nodes_ = 0;
+  Index functions_ = 0;
 };
 
 template <class Read>

@@ -6,6 +6,8 @@
 #include <cstring>
 
 #include "base/dtype.h"
+#include "base/input_limits.h"
+#include "io/convert.h"
 #include "io/onnx_message.h"
 
 namespace bitwright::onnx {
@@ -35,7 +37,7 @@ struct StoredTensor {
     if (model) model->check_unchanged();
     file->read(offset + byte_size(type.dtype, first_element), {result.bytes(), result.byte_size()}, pieces,
                byte_size(type.dtype, stride));
-    return result;
+    return with_plain_booleans(std::move(result));
   }
 };
 
@@ -80,7 +82,7 @@ Tensor decode_number_lists(const TensorType& type, std::string_view proto) {
   if (type.dtype == DType::f32 || type.dtype == DType::c64) bytes = std::as_bytes(std::span(floats));
   if (type.dtype == DType::f64 || type.dtype == DType::c128) bytes = std::as_bytes(std::span(doubles));
   require_fit(type, bytes.size());
-  return Tensor::copy_of(type.dtype, type.shape, bytes);
+  return with_plain_booleans(Tensor::copy_of(type.dtype, type.shape, bytes));
 }
 
 std::size_t parse_count(const std::string& digits) {
@@ -142,6 +144,7 @@ NamedConstant TensorReader::read(std::string_view proto) {
   }
   const Constant constant = with_context(text("tensor \"{}\"", header.name), [&] {
     header.type.dtype = dtype_from_code(header.type_code);
+    require_possible_shape(header.type.shape);
     return read_elements(header, proto);
   });
   pass(proto);

@@ -30,6 +30,7 @@ struct ProductShape {
     size.products = element_count(batch);
     if (!a_is_vector) output.push_back(size.rows);
     if (!b_is_vector) output.push_back(size.columns);
+    element_count(output);  // throws if it overflows
   }
 
   // The number of the matrix that product `i` takes from each operand.

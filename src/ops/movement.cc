@@ -1,6 +1,7 @@
 // Operators that rearrange elements in a pattern that the shapes decide. They take any element type.
 #include <algorithm>
 
+#include "base/input_limits.h"
 #include "ops/operands.h"
 #include "ops/registry.h"
 #include "ops/strided.h"
@@ -19,7 +20,9 @@ Prepared copied(const Inputs& in, Shape shape, StridedCopy copy) {
 
 class Transpose final : public Op {
  public:
-  explicit Transpose(Attributes& attributes) : order_(attributes.find<Shape>("perm")) {}
+  explicit Transpose(Attributes& attributes) : order_(attributes.find<Shape>("perm")) {
+    if (order_) require_rank_within_limit(order_->size());
+  }
 
   Prepared prepare(Inputs& in) const override {
     Shape order = all_axes(in.rank(0));

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/input_limits.h"
 #include "base/memory.h"
 
 namespace bitwright {
@@ -41,6 +42,7 @@ Index integer_input(Inputs& in, std::size_t i) {
 }
 
 Shape normalize_axes(Shape axes, Index rank) {
+  require_rank_within_limit(rank);
   for (auto axis = axes.begin(); axis != axes.end(); ++axis) {
     *axis = normalize_axis(*axis, rank);
     if (std::find(axes.begin(), axis, *axis) != axis) fail("axis {} is given twice", *axis);

@@ -2,6 +2,7 @@
 
 #include <mutex>
 
+#include "base/input_limits.h"
 #include "formats/parts.h"
 #include "formats/steps.h"
 #include "kernels/encode/encode.h"
@@ -176,9 +177,8 @@ PackedMatrix PackedMatrix::of(const Format& format, const Constant& matrix) {
 }
 
 void PackedMatrix::check() const {
-  constexpr Index kMostValues = Index{1} << 48;
   constexpr std::array kNames = {"codes", "block scales", "zero points", "outer scales"};
-  if (rows < 1 || columns < 1 || columns > kMostValues / rows)
+  if (rows < 1 || columns < 1 || columns > kMostElements / rows)
     fail("no matrix has {} rows of {} values", rows, columns);
   const auto spelled = [](const std::optional<TensorType>& type) {
     return type ? to_string(*type) : "omitted";

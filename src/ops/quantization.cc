@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/input_limits.h"
 #include "formats/encode.h"
 #include "kernels/conv/codes.h"
 #include "kernels/vector/vector.h"
@@ -146,6 +147,7 @@ class LinearQuantization : public Op {
         block_size_(attributes.get<Index>("block_size", 0)),
         output_dtype_(dtype_attribute(attributes, "output_dtype")) {
     if (block_size_ < 0) fail("block_size must not be negative, found {}", block_size_);
+    require_within_limit(block_size_, kMostElements, "block_size");
   }
 
   ScaleLayout layout(const Inputs& in) const { return {in, axis_, block_size_}; }

@@ -2,18 +2,17 @@
 
 #include <algorithm>
 
+#include "base/input_limits.h"
 #include "ops/operands.h"
 
 namespace bitwright {
 namespace {
 
-constexpr Index kLargest =
-    Index{1} << 20;  // of a stride, dilation or pad, so that no product of them overflows
-
 Shape bounded_list(Attributes& attributes, const std::string& key, Index least) {
   auto values = attributes.get<Shape>(key, {});
-  if (!std::ranges::all_of(values, [&](Index value) { return value >= least && value <= kLargest; })) {
-    fail("{} must be from {} to {}, found {}", key, least, kLargest, to_string(values));
+  require_rank_within_limit(values.size());
+  if (!std::ranges::all_of(values, [&](Index value) { return value >= least && value <= kMostWindowSize; })) {
+    fail("{} must be from {} to {}, found {}", key, least, kMostWindowSize, to_string(values));
   }
   return values;
 }
@@ -42,6 +41,7 @@ Window start_window(const WindowAttributes& given, const Shape& input, const Sha
     fail("kernel_shape is {}, but the weights have {}", to_string(given.kernel_shape), to_string(kernel));
   }
   element_count(kernel);  // throws if it overflows
+  require_within_limit(std::ranges::max(kernel), kMostWindowSize, "the length of the kernel");
   const Shape strides = or_default(given.strides, "strides", axes, 1);
   const Shape dilations = or_default(given.dilations, "dilations", axes, 1);
   const Shape pads = or_default(given.auto_pad == "NOTSET" ? given.pads : Shape(), "pads", 2 * axes, 0);
@@ -96,15 +96,16 @@ Window WindowAttributes::resolve_transposed(const Shape& input, const Shape& ker
   for (std::size_t i = 0; i < axes; ++i) {
     WindowAxis& axis = window.axes[3 - axes + i];
     axis.output = input[i];
-    const Index full = checked_sum(checked_product(input[i] - 1, axis.stride) + reach(axis), extra[i]);
+    if (extra[i] < 0 || extra[i] > kMostWindowSize)
+      fail("output_padding must be from 0 to {}, found {}", kMostWindowSize, to_string(extra));
+    const Index full = element_count(Shape{input[i], axis.stride}) - axis.stride + reach(axis) + extra[i];
     axis.input = full - axis.pad_begin - axis.pad_end;
     if (!output_shape.empty() || auto_pad.starts_with("SAME")) {
       axis.input = output_shape.empty() ? input[i] * axis.stride : wanted[i];
       if (axis.input >= 0)
         split_padding(axis, std::max<Index>(full - axis.input, 0), auto_pad == "SAME_UPPER");
     }
-    if (axis.input < 0 || extra[i] < 0)
-      fail("the padding leaves no output for an input of {}", to_string(input));
+    if (axis.input < 0) fail("the padding leaves no output for an input of {}", to_string(input));
   }
   return window;
 }

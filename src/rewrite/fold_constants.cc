@@ -13,6 +13,8 @@ namespace bitwright {
 namespace {
 
 constexpr Index kAllowedGrowth = 1024;  // elements
+// Loading a folded weight evaluates its sources recursively, and a shared one perhaps once for each reader.
+constexpr Index kMostEvaluations = 256;
 
 // Result `index` of `node`, computed whenever it is loaded.
 Constant lazy_result(const Node& node, std::vector<std::optional<Constant>> sources, std::size_t index,
@@ -63,8 +65,10 @@ class Folder {
     inference_.visit(node);
     const std::vector<Constant> results = fold_node(graph, node);
     for (std::size_t i = 0; i < results.size(); ++i) {
+      const bool is_evaluated = inference_.elements(node.outputs[i]).has_value();
       graph.constants.insert_or_assign(node.outputs[i], results[i]);
       inference_.add_constant(node.outputs[i], results[i]);
+      if (!is_evaluated) evaluations_[node.outputs[i]] = evaluations_for(node);
     }
     if (results.empty()) {
       const auto origin = node.has_input(1) ? origins_.find(node.inputs[1]) : origins_.end();
@@ -106,7 +110,16 @@ class Folder {
     return results.size() == node.outputs.size() ? results : fold_lazily(graph, node);
   }
 
+  Index evaluations_for(const Node& node) const {
+    Index count = node.is("Identity") ? 0 : 1;
+    for (const std::string& input : node.inputs) {
+      if (const auto found = evaluations_.find(input); found != evaluations_.end()) count += found->second;
+    }
+    return count;
+  }
+
   std::vector<Constant> fold_lazily(const Graph& graph, const Node& node) const {
+    if (evaluations_for(node) > kMostEvaluations) return {};
     std::vector<std::optional<Constant>> sources;
     std::set<const void*> counted;
     Index budget = kAllowedGrowth;
@@ -136,6 +149,7 @@ class Folder {
   TypeInference inference_;
   NameSource names_;
   bool dequantize_;
+  std::unordered_map<std::string, Index> evaluations_;    // that loading each lazily folded weight takes
   std::unordered_map<std::string, std::string> origins_;  // the weight that each folded one was made from
 };
 

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "base/dtype.h"
+#include "base/input_limits.h"
 #include "ops/registry.h"
 
 namespace bitwright {
@@ -33,6 +34,16 @@ bool has_free_size(const Tensor& tensor) {
 KnownType known(const TensorType& type) { return {type.dtype, {type.shape.begin(), type.shape.end()}}; }
 
 KnownType with_free_sizes(const KnownType& type) { return {type.dtype, Sizes(type.shape.size())}; }
+
+// A run refuses any other, and passes may multiply the sizes of this one unchecked.
+bool is_possible(const KnownType& type) {
+  double count = 1;
+  for (const std::optional<Index>& size : type.shape) {
+    if (size.value_or(1) < 0) return false;
+    count *= static_cast<double>(std::max<Index>(size.value_or(1), 1));
+  }
+  return type.rank() <= kMostRank && count <= static_cast<double>(kMostElements);
+}
 
 // What holds for a value that is one or the other.
 std::optional<KnownType> either(const std::optional<KnownType>& a, const std::optional<KnownType>& b) {
@@ -184,7 +195,7 @@ std::optional<KnownType> TypeInference::copy_of(const std::string& value) const 
 void TypeInference::set(const std::string& value, const std::optional<KnownType>& type) {
   elements_.erase(value);
   types_.erase(value);
-  if (type && !value.empty()) types_.emplace(value, *type);
+  if (type && !value.empty() && is_possible(*type)) types_.emplace(value, *type);
 }
 
 void TypeInference::visit(const Node& node) {
@@ -243,13 +254,15 @@ void TypeInference::visit_loop(const Node& node) {
     set(body.inputs.at(i + 2).name,
         initial != nullptr ? std::optional(with_free_sizes(*initial)) : std::nullopt);
   }
-  visit_body(body);
-  bool holds = true;
-  for (std::size_t i = 0; i < carried; ++i) {
+  // Trying it twice again, at every level of nested loops, would take exponential time.
+  bool holds = !unsteady_loops_.contains(body.inputs[0].name);
+  if (holds) visit_body(body);
+  for (std::size_t i = 0; i < carried && holds; ++i) {
     const std::optional<KnownType> before = copy_of(body.inputs[i + 2].name);
     holds &= !before || either(before, copy_of(body.outputs.at(i + 1).name)).has_value();
   }
   if (!holds) {
+    unsteady_loops_.insert(body.inputs[0].name);
     for (const ValueInfo& input : body.inputs) set(input.name, std::nullopt);
     visit_body(body);
   }
@@ -265,7 +278,8 @@ void TypeInference::visit_scan(const Node& node) {
   const auto* const attribute = node.find<Subgraph>("body");
   if (attribute == nullptr) return;
   const Graph& body = **attribute;
-  const Index states = std::ssize(node.inputs) - node.get<Index>("num_scan_inputs", 0);
+  const Index states = std::ssize(node.inputs) -
+                       std::clamp<Index>(node.get<Index>("num_scan_inputs", 0), 0, std::ssize(node.inputs));
   const auto axes = node.get<Shape>("scan_input_axes", Shape(node.inputs.size(), 0));
   for (Index i = 0; i < std::ssize(node.inputs); ++i) {
     std::optional<KnownType> input = copy_of(node.inputs[i]);

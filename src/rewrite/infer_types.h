@@ -6,6 +6,7 @@
 #pragma once
 
 #include <unordered_map>
+#include <unordered_set>
 
 #include "graph/graph.h"
 
@@ -73,6 +74,8 @@ class TypeInference {
   KnownTypes types_;
   /// Small tensors. In one that came from a shape, a free size is marked by a value that no size has.
   std::unordered_map<std::string, Constant> elements_;
+  /// Loops whose carried values change rank, by the name of the body's first input.
+  std::unordered_set<std::string> unsteady_loops_;
 };
 
 }  // namespace bitwright

@@ -104,7 +104,8 @@ class NormalizationTail {
   /// A scale of ones, or "" if the normalized sizes are not fixed.
   std::string ones() {
     const std::optional<Shape> shape = KnownType{DType::f32, sizes_}.fixed_shape();
-    if (!shape) return {};
+    constexpr Index kMostOnes = 1 << 24;  // the sizes are only declared, and may be any
+    if (!shape || element_count(*shape) > kMostOnes) return {};
     const std::vector<float> values(element_count(*shape), 1);
     return editor_.add_constant(last_->outputs[0] + "_scale", Tensor::from(*shape, values));
   }

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/input_limits.h"
 #include "graph/pattern.h"
 #include "graph/row_layout.h"
 #include "rewrite/simplify.h"
@@ -115,6 +116,17 @@ void make_gemm_before(Editor& editor, const Node& norm, const KnownTypes& types)
   editor.replace(*last, std::move(gemm));
 }
 
+// Each fold wraps the weight's recipe once more, and loading it recurses as deep.
+bool starts_long_chain(const Editor& editor, const Node* node) {
+  constexpr int kLongestChain = 256;
+  for (int length = 0; length < kLongestChain; ++length) {
+    node = editor.sole_reader(node->outputs[0]);
+    if (node == nullptr || !(node->is("Mul") || node->is("Add") || node->is("BatchNormalization")))
+      return false;
+  }
+  return true;
+}
+
 bool fold_input(Editor& editor, const Node& node, std::size_t data) {
   const Node* const layer = editor.producer(node.inputs[data]);
   if (layer == nullptr || editor.sole_reader(node.inputs[data]) == nullptr) return false;
@@ -126,7 +138,7 @@ bool fold_input(Editor& editor, const Node& node, std::size_t data) {
   const Constant* const bias = float_constant(editor, *layer, 2);
   if (layer->has_input(2) && (bias == nullptr || bias->shape() != Shape{channels})) return false;
   std::optional<ChannelAffine> affine = affine_of(editor, node, data, rank_of(weight->shape()), channels);
-  if (!affine) return false;
+  if (!affine || starts_long_chain(editor, &node)) return false;
 
   Node folded = *layer;
   std::vector<float> terms = bias != nullptr ? spread(*bias, channels) : std::vector<float>(channels, 0);
@@ -216,6 +228,7 @@ bool absorb_padding(Editor& editor, const Node& node) {
   const Shape added = ints_in(editor, pad->inputs[1]).value_or(Shape());
   const Index rank = rank_of(added) / 2;
   if (rank < 3 || rank_of(added) != 2 * rank || std::ranges::min(added) < 0) return false;
+  if (std::ranges::max(added) > kMostWindowSize) return false;
   if (added[0] != 0 || added[1] != 0 || added[rank] != 0 || added[rank + 1] != 0) return false;
   auto pads = node.get<Shape>("pads", Shape(2 * (rank - 2), 0));
   if (rank_of(pads) != 2 * (rank - 2)) return false;

@@ -2,6 +2,7 @@
 // tensor. A constant target says the same, and lets inference find the number and the size of heads.
 #include <algorithm>
 
+#include "base/input_limits.h"
 #include "graph/pattern.h"
 #include "rewrite/channels.h"
 #include "rewrite/simplify_passes.h"
@@ -28,9 +29,9 @@ class SizeTracer {
     if (only_reshapes(*node)) return sizes_in(node->inputs[0], steps - 1);
     if (channels_.rank(node->has_input(0) ? node->inputs[0] : "") != 1) return {};
     std::optional<ChannelRange> range = channels_.range(value);
-    if (const std::optional<double> index =
-            node->is("Gather") ? number_in(editor_, node->inputs[1]) : std::nullopt)
-      range = {node->inputs[0], static_cast<Index>(*index), 1, 1};
+    const std::optional<double> index =
+        node->is("Gather") ? number_in(editor_, node->inputs[1]) : std::nullopt;
+    if (index && std::abs(*index) < kMostRank) range = {node->inputs[0], static_cast<Index>(*index), 1, 1};
     if (!range || range->step != 1 || range->first < 0) return {};
     const std::vector<AxisOf> sizes = sizes_in(range->source, steps - 1);
     if (range->first + range->count > std::ssize(sizes)) return {};

@@ -1,6 +1,7 @@
 #include "runtime/load.h"
 
 #include "io/onnx.h"
+#include "ops/registry.h"
 #include "rewrite/import/import.h"
 #include "rewrite/simplify.h"
 #include "runtime/execute/program.h"
@@ -11,7 +12,8 @@ namespace {
 // Empty if the node can run. A node with subgraphs is not constructed, as that would load their weights.
 std::string why_unsupported(const Node& node, const Graph& graph) {
   if (std::string reason = import_refusal(node); !reason.empty()) return reason;
-  if (is_layer_call(node)) return {};
+  if (is_layer_call(node))
+    return node.has_input(0) && node.outputs.size() == 1 ? "" : "it must have a first input, and one output";
   for (const std::string& input : node.inputs) {
     const auto constant = graph.constants.find(input);
     if (constant != graph.constants.end() && dtype_bits(constant->second.dtype()) == 0) {
@@ -21,8 +23,9 @@ std::string why_unsupported(const Node& node, const Graph& graph) {
   const OpDef* const definition = node.domain.empty() ? find_step_op(node) : nullptr;
   if (definition == nullptr) return text("operator {} is not supported", qualified_op(node));
   try {
-    if (!has_subgraph(node)) make_op(*definition, node);
-    return {};
+    const bool is_control_flow = find_standard_op(node) == nullptr;
+    if (!is_control_flow || !has_subgraph(node)) make_op(*definition, node);
+    return definition->least_inputs > 0 && !node.has_input(0) ? "input 0 is missing" : "";
   } catch (const Error& error) {
     return error.what();
   }

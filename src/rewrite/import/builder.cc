@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "base/input_limits.h"
 #include "rewrite/import/passes.h"
 
 namespace bitwright::importing {
@@ -15,6 +16,7 @@ struct Rewriter {
   FunctionRef<void(Builder&)> formula;
   NameSource names;
   Types types;
+  Index nodes;
 
   void rewrite(Graph& graph) {
     for (const auto& [name, constant] : graph.constants) types.add(name, constant);
@@ -38,9 +40,11 @@ struct Rewriter {
       Builder builder(editor, types, node);
       formula(builder);
       builder.commit();
+      nodes += builder.node_count() - 1;
     } catch (const Error& error) {
       refuse(editor, node, error.what());
     }
+    require_within_limit(nodes, kMostNodes, "the number of nodes, with operators expanded,");
   }
 };
 
@@ -190,8 +194,12 @@ void refuse(Editor& editor, const Node& node, const std::string& reason) {
 void rewrite_nodes(Graph& graph, FunctionRef<bool(const Node&)> applies,
                    FunctionRef<void(Builder&)> formula) {
   bool has_work = false;
-  for_each_node(graph, [&](const Node& node) { has_work = has_work || applies(node); });
-  if (has_work) Rewriter{applies, formula, NameSource(graph), Types(graph)}.rewrite(graph);
+  Index nodes = 0;
+  for_each_node(graph, [&](const Node& node) {
+    has_work = has_work || applies(node);
+    ++nodes;
+  });
+  if (has_work) Rewriter{applies, formula, NameSource(graph), Types(graph), nodes}.rewrite(graph);
 }
 
 Value apply(const std::string& op, const std::vector<Value>& inputs, AttributeMap attributes) {

@@ -69,6 +69,7 @@ class Builder {
   Node& amend();
 
   bool has_formula() const { return !outputs_.empty(); }
+  Index node_count() const { return std::ssize(nodes_); }
 
   std::string fresh_name(const std::string& suffix);
   std::vector<Value> add(const std::string& op, const std::vector<Value>& inputs, AttributeMap settings,

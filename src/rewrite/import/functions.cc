@@ -3,6 +3,7 @@
 #include <set>
 #include <tuple>
 
+#include "base/input_limits.h"
 #include "graph/editor.h"
 #include "rewrite/import/import.h"
 #include "rewrite/import/passes.h"
@@ -10,9 +11,25 @@
 namespace bitwright::importing {
 namespace {
 
-// A few small functions that each call the next twice would otherwise fill all memory.
-constexpr std::size_t kMostInlinedNodes = 1'000'000;
-constexpr std::size_t kMostCallDepth = 100;
+// About what a copy of the node takes in its lists and strings. Tensors are shared.
+std::size_t listed_bytes(const Node& node) {
+  const auto of_names = [](const std::vector<std::string>& names) {
+    std::size_t bytes = 0;
+    for (const std::string& name : names) bytes += sizeof(std::string) + name.size();
+    return bytes;
+  };
+  std::size_t bytes = of_names({node.op, node.name, node.domain, node.overload}) + of_names(node.inputs) +
+                      of_names(node.outputs);
+  for (const auto& [key, value] : node.metadata) bytes += of_names({key, value});
+  for (const auto& [key, value] : node.attributes) {
+    bytes += sizeof(Attribute) + key.size();
+    if (const auto* word = std::get_if<std::string>(&value)) bytes += word->size();
+    if (const auto* words = std::get_if<std::vector<std::string>>(&value)) bytes += of_names(*words);
+    if (const auto* integers = std::get_if<Shape>(&value)) bytes += std::span(*integers).size_bytes();
+    if (const auto* reals = std::get_if<std::vector<float>>(&value)) bytes += std::span(*reals).size_bytes();
+  }
+  return bytes;
+}
 
 // The call's own attribute, or else the function's default, or else nothing.
 std::optional<Attribute> argument(const Node& call, const Function& function, const std::string& key) {
@@ -58,12 +75,17 @@ class Inliner {
     }
   }
 
-  void inline_calls(Graph& graph) {
+  void inline_calls(Graph& graph, Index depth = 0) {
+    require_within_limit(depth, kMostGraphDepth, "the depth of nested subgraphs");
     for (Node& node : std::exchange(graph.nodes, {})) {
+      require_room(1);
+      ++nodes_;
+      if (!callers_.empty()) inlined_bytes_ += listed_bytes(node);
+      require_within_limit(inlined_bytes_, kMostInlinedBytes, "the size in bytes of the inlined nodes");
       const Function* const function = callee(node);
-      edit_subgraphs(node, [&](Graph& subgraph) { inline_calls(subgraph); });
+      edit_subgraphs(node, [&](Graph& subgraph) { inline_calls(subgraph, depth + 1); });
       if (function != nullptr && !is_layer_call(node)) {
-        with_context(describe(node), [&] { append_body(node, *function, graph.nodes); });
+        with_context(describe(node), [&] { append_body(node, *function, depth, graph.nodes); });
       } else {
         keep(function);
         graph.nodes.push_back(std::move(node));
@@ -83,16 +105,35 @@ class Inliner {
   }
 
   void keep(const Function* function) {
-    if (function == nullptr || !kept_.insert(function).second) return;
-    for_each_node(function->body, [&](const Node& node) { keep(callee(node)); });
+    for (std::vector pending = {function}; !pending.empty();) {
+      const Function* const next = pending.back();
+      pending.pop_back();
+      if (next != nullptr && kept_.insert(next).second)
+        for_each_node(next->body, [&](const Node& node) { pending.push_back(callee(node)); });
+    }
   }
 
-  void append_body(const Node& call, const Function& function, std::vector<Node>& nodes) {
+  void require_room(Index nodes) const {
+    require_within_limit(nodes_ + nodes, kMostNodes, "the number of nodes, with functions inlined,");
+  }
+
+  // A few small functions that each call the next twice are refused before any is copied. Cycles and deep
+  // calls are left to `append_body`.
+  Index inlined_size(const Function* function, Index depth) {
+    if (function == nullptr || depth > kMostCallDepth) return 0;
+    if (const auto [known, is_new] = sizes_.try_emplace(function, 0); !is_new) return known->second;
+    Index size = 0;
+    for_each_node(function->body, [&](const Node& node) {
+      size += 1 + (is_layer_call(node) ? 0 : inlined_size(callee(node), depth + 1));
+    });
+    return sizes_[function] = std::min(size, kMostNodes + 1);
+  }
+
+  void append_body(const Node& call, const Function& function, Index depth, std::vector<Node>& nodes) {
     check_call(call, function);
     if (std::ranges::count(callers_, &function) > 0) fail("the function calls itself");
-    if (callers_.size() == kMostCallDepth) fail("functions are nested more than {} deep", kMostCallDepth);
-    inlined_nodes_ += function.body.nodes.size() + 1;
-    if (inlined_nodes_ > kMostInlinedNodes) fail("functions expand to over {} nodes", kMostInlinedNodes);
+    require_within_limit(callers_.size() + 1, kMostCallDepth, "the depth of nested function calls");
+    require_room(inlined_size(&function, 0));
     if (function.opsets.contains("")) highest_opset_ = std::max(highest_opset_, function.opsets.at(""));
 
     Graph body = function.body;
@@ -107,7 +148,7 @@ class Inliner {
     }
     specialize(body, call, function);
     callers_.push_back(&function);
-    inline_calls(body);
+    inline_calls(body, depth);
     callers_.pop_back();
     std::ranges::move(body.nodes, std::back_inserter(nodes));
   }
@@ -116,7 +157,9 @@ class Inliner {
   std::map<Key, const Function*> functions_;
   std::set<const Function*> kept_;
   std::vector<const Function*> callers_;
-  std::size_t inlined_nodes_ = 0;
+  std::map<const Function*, Index> sizes_;
+  Index nodes_ = 0;
+  std::size_t inlined_bytes_ = 0;
   Index highest_opset_ = 0;
 };
 

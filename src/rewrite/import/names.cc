@@ -1,4 +1,5 @@
 // ONNX scopes its names: a subgraph sees those of the graphs around it, and siblings may use the same ones.
+#include <algorithm>
 #include <unordered_set>
 
 #include "graph/editor.h"
@@ -50,6 +51,9 @@ void define_values(Graph& graph, Scope& scope) {
 }
 
 void resolve_in(Graph& graph, const Scope* outer, Rename rename) {
+  // A node that names no result does nothing.
+  std::erase_if(graph.nodes,
+                [](const Node& node) { return std::ranges::all_of(node.outputs, &std::string::empty); });
   Scope scope(outer, rename);
   define_values(graph, scope);
   for (Node& node : graph.nodes) {

@@ -2,6 +2,7 @@
 // in those opsets add element types, or attributes whose defaults keep the old meaning.
 #include <algorithm>
 #include <array>
+#include <charconv>
 
 #include "rewrite/import/builder.h"
 #include "rewrite/import/passes.h"
@@ -259,7 +260,9 @@ void upgrade_operators(Graph& graph, Index opset) {
   const auto is_due = [&](const Upgrade& upgrade, const Node& node) {
     if (!node.is(upgrade.op)) return false;
     const auto own = node.metadata.find(kOpsetKey);
-    const Index version = own != node.metadata.end() ? std::stoll(own->second) : opset;
+    Index version = opset;
+    if (own != node.metadata.end())
+      std::from_chars(own->second.data(), own->second.data() + own->second.size(), version);
     return version >= upgrade.since && version < upgrade.opset;
   };
   const auto is_old = [&](const Node& node) {
@@ -273,7 +276,7 @@ void upgrade_operators(Graph& graph, Index opset) {
 }
 
 Value over_trailing_axes(const std::string& op, const Value& x, Index axis) {
-  if (axis == -1 || x.rank() == axis + 1) return apply(op, {x}, {{"axis", Index{-1}}});
+  if (axis == -1 || x.rank().value_or(0) - 1 == axis) return apply(op, {x}, {{"axis", Index{-1}}});
   const Value rows = apply(op, {apply("Flatten", {x}, {{"axis", axis}})}, {{"axis", Index{-1}}});
   return apply("Reshape", {rows, apply("Shape", {x})}, {{"allowzero", Index{1}}});
 }
