@@ -63,7 +63,7 @@ std::uint64_t spare_memory();
 /// The resident memory that cannot be evicted. If `exactly`, all the rest is evicted to find out.
 std::uint64_t fixed_memory(bool exactly = false);
 
-/// What holds memory that can be made again: see runtime/residency.h.
+/// What holds memory that can be made again: see runtime/residency/residency.h.
 class Evictor {
  public:
   virtual ~Evictor() = default;

@@ -8,7 +8,7 @@
 
 namespace bitwright {
 
-/// A weight: its type, and a recipe that produces its elements. The recipe starts from bytes in a mapped file
+/// A weight: its type, and a recipe that produces its elements. The recipe starts from a range of a file
 /// and applies transforms (fold, transpose, quantize), so a graph holds no large weight in memory, and one
 /// that was dropped comes back with the same bits. Copies are cheap and share everything.
 class Constant {

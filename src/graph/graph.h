@@ -1,6 +1,6 @@
 // The one graph type, from import to execution. It mirrors ONNX: nodes refer to values by name.
 //
-// After import (rewrite/import.h) these hold, and every rewrite keeps them:
+// After import (rewrite/import/import.h) these hold, and every rewrite keeps them:
 //  - nodes are in an order in which they can run;
 //  - every name is defined once in the whole tree of graphs, except that a constant is listed in each graph
 //    that reads it, so no rewrite has to look outside its own graph;

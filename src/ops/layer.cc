@@ -151,6 +151,8 @@ class Layer final : public Op {
                                   : filters_->plan(geometry.window, geometry.images, in.threads())};
     step.plan_scratch = layout.add<std::byte>(static_cast<Index>(step.plan.scratch_bytes));
     step.left = {.dtype = in.dtype(kLayerValues), .stride = shape_.inputs, .scalings = &spec_.input_scaling};
+    step.left.has_measured_zero_points =
+        spec_.input_mode == LayerInputMode::measured && spec_.input_format.scale_rule == ScaleRule::affine;
     if (spec_.input_mode == LayerInputMode::measured && spec_.kind == LayerKind::linear) {
       step.left.row_format = &spec_.input_format;
     } else if (spec_.input_mode == LayerInputMode::measured) {

@@ -61,7 +61,7 @@ class Attributes {
   std::set<std::string> read_;
 };
 
-/// Told of values as they are computed; see `watch` in runtime/program.h.
+/// Told of values as they are computed; see `watch` in runtime/execute/program.h.
 using Watcher = std::function<void(const std::string& name, const Tensor& value)>;
 
 /// What every step of one run shares.

@@ -36,24 +36,51 @@ EMPTY_GRAPH = make_graph([], {}, ["x"])
 IMAGE = normal(1, 1, 4)
 REFUSED = {
     "an operator with a subgraph and no inputs": (
-        [node("Transpose", [], ["y"], body=EMPTY_GRAPH)], IMAGE, {}, "input 0 is missing"),
+        [node("Transpose", [], ["y"], body=EMPTY_GRAPH)],
+        IMAGE,
+        {},
+        "input 0 is missing",
+    ),
     "a branch with no condition": (
-        [node("If", [], ["y"], then_branch=EMPTY_GRAPH, else_branch=EMPTY_GRAPH)], IMAGE, {}, "input 0 is missing"),
+        [node("If", [], ["y"], then_branch=EMPTY_GRAPH, else_branch=EMPTY_GRAPH)],
+        IMAGE,
+        {},
+        "input 0 is missing",
+    ),
     "a call with no inputs": ([node("Round", [], ["y"], domain="bitwright")], IMAGE, {}, "a first input"),
     "a count of scan inputs that overflows": (
-        [node("Scan", ["x"], ["y"], body=EMPTY_GRAPH, num_scan_inputs=LEAST)], IMAGE, {}, "num_scan_inputs"),
+        [node("Scan", ["x"], ["y"], body=EMPTY_GRAPH, num_scan_inputs=LEAST)],
+        IMAGE,
+        {},
+        "num_scan_inputs",
+    ),
     "padding that overflows in a convolution": (
         [node("Pad", ["x", "pads"], ["p"]), node("Conv", ["p", "w"], ["y"], pads=[1, 1])],
-        IMAGE, {"pads": [0, 0, MOST, 0, 0, 0], "w": normal(1, 1, 1)}, "too large"),
+        IMAGE,
+        {"pads": [0, 0, MOST, 0, 0, 0], "w": normal(1, 1, 1)},
+        "too large",
+    ),
     "output padding that overflows": (
         [node("ConvTranspose", ["x", "w"], ["y"], output_padding=[LEAST], pads=[9, 9])],
-        IMAGE, {"w": normal(1, 1, 1)}, "output_padding must be"),
+        IMAGE,
+        {"w": normal(1, 1, 1)},
+        "output_padding must be",
+    ),
     "an empty kernel of great length": (
         [node("Conv", ["x", "w"], ["y"], dilations=[2**20])],
-        IMAGE, {"w": np.zeros((0, 1, 2**47), np.float32)}, "the length of the kernel"),
+        IMAGE,
+        {"w": np.zeros((0, 1, 2**47), np.float32)},
+        "the length of the kernel",
+    ),
     "a block size that overflows": (
-        [node("DequantizeLinear", ["q", "s"], ["w"], block_size=MOST, axis=0), node("MatMul", ["x", "w"], ["y"])],
-        IMAGE, {"q": np.ones((4, 2), np.int8), "s": normal(1, 2)}, "block_size is over the limit"),
+        [
+            node("DequantizeLinear", ["q", "s"], ["w"], block_size=MOST, axis=0),
+            node("MatMul", ["x", "w"], ["y"]),
+        ],
+        IMAGE,
+        {"q": np.ones((4, 2), np.int8), "s": normal(1, 2)},
+        "block_size is over the limit",
+    ),
 }
 
 

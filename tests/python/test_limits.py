@@ -1,6 +1,7 @@
 """Each limit of docs/limits.md is refused by name, within a cap on address space and CPU time."""
 
 import io
+import itertools
 import json
 import re
 import struct
@@ -123,7 +124,7 @@ def test_bytes_after_inlining(run):
 @pytest.mark.slow
 def test_nodes_after_expanding_operators(run):
     names = ["x", *(f"h{i}" for i in range(40_000)), "y"]
-    nodes = [node("Attention", [a, a, a], [b], is_causal=1) for a, b in zip(names, names[1:], strict=False)]
+    nodes = [node("Attention", [a, a, a], [b], is_causal=1) for a, b in itertools.pairwise(names)]
     write_model(nodes, x=(np.float32, [1, 1, 1, 4]), opset=23)
     assert over("the number of nodes, with operators expanded,", 1_000_000) in run()
 

@@ -202,6 +202,16 @@ def test_bits_depend_on_neither_threads_nor_batch_mates(tmp_path, plan, has_data
     np.testing.assert_array_equal(run_ours(path, {"x": np.stack([x[0] * 100, x[5]])})[0][1], whole[5])
 
 
+def test_a_sample_whose_zero_point_is_0_does_not_depend_on_batch_mates(tmp_path):
+    x = normal(2, 64)
+    x[0, :2] = -8, 7.9998
+    x[1] += 1
+    toml = 'include = "int16"\n[[rule]]\npattern = "linear"\n'
+    plan = write_plan(tmp_path, toml + 'activations = { format = "int16", symmetric = false }')
+    path = quantize(tmp_path, mlp(), {"x": x}, plan, calib=None).path
+    np.testing.assert_array_equal(run_ours(path, {"x": x[:1]})[0][0], run_ours(path, {"x": x})[0][0])
+
+
 def test_the_same_samples_give_the_same_bytes_in_any_order(tmp_path):
     x = normal(12, 8, 9, 9)
     files = {

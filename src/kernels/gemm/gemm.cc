@@ -85,6 +85,7 @@ bool words_fit_int32(const Product& product, Index chunks, const RowBlock& left,
   const PackedWeights& weights = *product.weights;
   return weights.chunks_per_word_sum() >= std::min(chunks, weights.chunks_per_sum()) &&
          !weights.has_zero_points() && product.epilogue.integer_bias == nullptr &&
+         !product.left.has_measured_zero_points &&
          std::all_of(left.terms, left.terms + rows,
                      [](const RowTerms& row) { return row.scaling.zero_point == 0; });
 }

@@ -25,6 +25,9 @@ struct LeftOperand {
   Index rows_per_scaling = 0;
   /// In place of `scalings`: each row of floats chooses its own, in this format of those codes.
   const Format* row_format = nullptr;
+  /// Whether each sample's values choose its zero point. Then none gets a shortcut for having 0, which would
+  /// make its last bits depend on the samples beside it.
+  bool has_measured_zero_points = false;
 
   /// For a float kernel, in place of `data`: the rows are made as they are packed.
   const MakeRow* make_row = nullptr;
