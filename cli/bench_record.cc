@@ -156,7 +156,9 @@ void save_record(const BenchRecord& record, const std::string& path) {
 BenchRecord load_record(const std::string& path) {
   const nlohmann::json json = read_record_json(path);
   if (json[kRecordVersionKey] != kRecordVersion)
-    throw Error(fmt::format("{}: this bitwright reads only benchmarks of version {}", path, kRecordVersion));
+    throw Error(
+        fmt::format("{}: its version is {}, and this bitwright reads only version {}; install a newer one",
+                    path, json[kRecordVersionKey].dump(), kRecordVersion));
   BenchRecord record;
   try {
     json.get_to(record);

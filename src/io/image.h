@@ -23,6 +23,8 @@ struct Image {
 /// Errors give the cause; the caller adds the path.
 Image read_image(const std::filesystem::path& path);
 
+void require_image_within_limits(Index height, Index width);
+
 /// Whether `input` has 1 or 3 channels, a height and a width.
 bool takes_images(const ValueInfo& input);
 

@@ -102,6 +102,8 @@ ImageInput::ImageInput(const std::vector<ValueInfo>& inputs, ImageOptions option
   width_ = options_.crop > 0 ? options_.crop : axes[channels_last_ ? 1 : 2].size.value_or(0);
 
   if (options_.resize < 0 || options_.crop < 0) fail("the resize and crop sizes must not be negative");
+  require_image_within_limits(height_, width_);
+  require_image_within_limits(options_.resize, options_.resize);
   if (!is_floating(input_.dtype) && !(options_.mean.empty() && options_.deviation.empty())) {
     fail("input \"{}\" {} takes pixels as they are, with no mean or deviation", input_.name,
          to_string(input_));
@@ -128,6 +130,7 @@ Image ImageInput::resize_and_crop(const Image& image) const {
     fail("resized to {} by {}, the image is smaller than the crop of {} by {}", width, height, result.width,
          result.height);
   }
+  require_image_within_limits(std::max(image.height, result.height), result.width);
   const auto narrowed =
       resample(image.pixels, image.height, image.width, image.channels, width, result.width);
   result.pixels = resample(narrowed, 1, image.height, result.width * image.channels, height, result.height);

@@ -14,15 +14,14 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/input_limits.h"
 #include "io/image.h"
 
 namespace bitwright {
 namespace {
 
-constexpr Index kMostPixels = Index{1} << 28;
-
 void allocate_pixels(Image& image, Index height, Index width, Index channels) {
-  if (height * width > kMostPixels) fail("the image is too large: {} by {} pixels", width, height);
+  require_image_within_limits(height, width);
   image = {height, width, channels, std::vector<std::uint8_t>(height * width * channels)};
 }
 
@@ -133,6 +132,13 @@ class PngDecoder {
 };
 
 }  // namespace
+
+void require_image_within_limits(Index height, Index width) {
+  with_context(text("an image of {} by {}", width, height), [&] {
+    require_within_limit(std::max(height, width), kMostImageSide, "the longer side");
+    require_within_limit(height * width, kMostImagePixels, "the number of pixels");
+  });
+}
 
 Image read_image(const std::filesystem::path& path) {
   const std::string signature = read_file(path, 4);

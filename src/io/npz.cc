@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/input_limits.h"
 #include "base/staging.h"
 #include "bitwright/data.h"
 #include "io/convert.h"
@@ -33,7 +34,14 @@ std::shared_ptr<void> open_archive(const fs::path& path) {
 }
 
 /// Each member has a handle of its own, so that several can be read in step.
-ArrayStream open_member(const fs::path& path, const unz64_file_pos& position, std::uint64_t size) {
+ArrayStream open_member(const fs::path& path, const unz64_file_pos& position, const unz_file_info64& info) {
+  const std::uint64_t size = info.uncompressed_size;
+  if (size > kMostFreelyUnpackedBytes) {
+    const std::uint64_t packed =
+        std::clamp<std::uint64_t>(info.compressed_size, 1, SourceFile(path).size() + 1);
+    require_within_limit(size / packed, kMostUnpackingRatio,
+                         "the ratio of its unpacked size to its packed size");
+  }
   const std::shared_ptr<void> archive = open_archive(path);
   check_read(unzGoToFilePos64(archive.get(), &position) == UNZ_OK &&
              unzOpenCurrentFile(archive.get()) == UNZ_OK);
@@ -54,7 +62,8 @@ ArraySet open_npz(const fs::path& path) {
   const std::shared_ptr<void> archive = open_archive(path);
   ArraySet arrays;
   int status = unzGoToFirstFile(archive.get());
-  for (; status == UNZ_OK; status = unzGoToNextFile(archive.get())) {
+  for (Index members = 1; status == UNZ_OK; status = unzGoToNextFile(archive.get()), ++members) {
+    require_within_limit(members, kMostArchiveMembers, "the number of members");
     unz_file_info64 info{};
     check_read(unzGetCurrentFileInfo64(archive.get(), &info, nullptr, 0, nullptr, 0, nullptr, 0) == UNZ_OK);
     std::string name(info.size_filename, '\0');
@@ -64,7 +73,7 @@ ArraySet open_npz(const fs::path& path) {
     check_read(unzGetFilePos64(archive.get(), &position) == UNZ_OK);
     if (name.ends_with('/') || name.starts_with("__MACOSX/")) continue;
     if (name.ends_with(kSuffix)) name.resize(name.size() - kSuffix.size());  // NumPy does not require it
-    arrays[name] = [=] { return open_member(path, position, info.uncompressed_size); };
+    arrays[name] = [=] { return open_member(path, position, info); };
   }
   check_read(status == UNZ_END_OF_LIST_OF_FILE);
   return arrays;

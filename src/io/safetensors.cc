@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/input_limits.h"
 #include "io/arrays.h"
 
 namespace bitwright {
@@ -30,14 +31,24 @@ struct Entry {
   std::uint64_t end;
 };
 
+// The library would convert any number, and so cut a fraction off.
+const nlohmann::json& whole_numbers(const nlohmann::json& fields, const std::string& name, const char* key) {
+  const nlohmann::json& list = fields.at(key);
+  if (!list.is_array() || !std::ranges::all_of(list, &nlohmann::json::is_number_unsigned))
+    fail(R"(the safetensors header is damaged: the {} of "{}" must be whole numbers)", key, name);
+  return list;
+}
+
 std::map<std::string, Entry> parse_entries(std::string_view header) {
+  require_shallow_text(header);
   std::map<std::string, Entry> entries;
   try {
     const nlohmann::json root = nlohmann::json::parse(header);
     for (const auto& [name, fields] : root.items()) {
       if (name == "__metadata__") continue;
-      const nlohmann::json& offsets = fields.at("data_offsets");
-      entries[name] = {fields.at("dtype"), fields.at("shape"), offsets.at(0), offsets.at(1)};
+      const nlohmann::json& offsets = whole_numbers(fields, name, "data_offsets");
+      entries[name] = {fields.at("dtype"), whole_numbers(fields, name, "shape"), offsets.at(0),
+                       offsets.at(1)};
     }
   } catch (const nlohmann::json::exception& error) {
     fail("the safetensors header is damaged: {}", error.what());
@@ -55,6 +66,7 @@ ArraySet open_safetensors(const std::filesystem::path& path) {
   if (size < kPrefix || header_size == 0 || header_size > size - kPrefix) {
     fail("this is not a safetensors file, or it is truncated");
   }
+  require_within_limit(header_size, kMostSafetensorsHeaderBytes, "the length of the safetensors header");
   const std::uint64_t start = kPrefix + header_size;
   const std::uint64_t available = size - start;
   const std::string header = read_file(path, start).erase(0, kPrefix);
@@ -63,6 +75,7 @@ ArraySet open_safetensors(const std::filesystem::path& path) {
   for (const auto& named : parse_entries(header)) {
     arrays[named.first] = [path, start, available, entry = named.second] {
       const TensorType type{parse_dtype(entry.dtype), entry.shape};
+      require_possible_shape(type.shape);
       if (entry.end > available) fail("the file is truncated");
       if (entry.begin > entry.end ||
           entry.end - entry.begin != byte_size(type.dtype, element_count(type.shape))) {

@@ -84,7 +84,8 @@ Index positive(Index value, std::string_view name) {
 }
 
 Index size_from(double value) {
-  if (is_nan(value) || value < 0 || value > 0x1p48) fail("size {} is out of range", value);
+  if (is_nan(value) || value < 0 || value > kMostElements)
+    fail("size {} is out of range: the limit is {} elements", value, kMostElements);
   return static_cast<Index>(value);
 }
 

@@ -206,7 +206,7 @@ def test_a_sample_whose_zero_point_is_0_does_not_depend_on_batch_mates(tmp_path)
     x = normal(2, 64)
     x[0, :2] = -8, 7.9998
     x[1] += 1
-    toml = 'include = "int16"\n[[rule]]\npattern = "linear"\n'
+    toml = '[[rule]]\npattern = "linear"\nweights = "int8"\n'
     plan = write_plan(tmp_path, toml + 'activations = { format = "int16", symmetric = false }')
     path = quantize(tmp_path, mlp(), {"x": x}, plan, calib=None).path
     np.testing.assert_array_equal(run_ours(path, {"x": x[:1]})[0][0], run_ours(path, {"x": x})[0][0])

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <sstream>
 
+#include "base/input_limits.h"
 #include "base/letter_case.h"
 #include "quantize/plan/cadence_patterns.h"
 #include "quantize/plan/setting_checks.h"
@@ -345,8 +346,11 @@ class PlanReader {
     if (table.size() > (table.contains("algorithms") ? 2U : 1U))
       source.refuse(*include, R"(a rule with "include" takes no other key but "algorithms")");
     const std::string name = source.string(*include, "include");
-    const Source included =
-        with_context(source.place(include->source()), [&] { return Source(name, source.folder()); });
+    const Source included = with_context(source.place(include->source()), [&] {
+      require_within_limit(open_.size(), kMostIncludeDepth, "the depth of includes");
+      require_within_limit(++includes_, kMostIncludes, "the number of includes");
+      return Source(name, source.folder());
+    });
     if (std::ranges::count(open_, included.identity(), &Source::identity) > 0) {
       std::vector<std::string> chain;
       for (const Source* each : open_) chain.push_back(each->name());
@@ -369,6 +373,7 @@ class PlanReader {
   }
 
   std::vector<const Source*> open_;
+  Index includes_ = 0;
   std::vector<Rule> rules_;
   toml::array tables_;
   toml::table prepare_;

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/input_limits.h"
 #include "base/letter_case.h"
 
 namespace bitwright {
@@ -56,6 +57,10 @@ toml::table parse_toml(const std::string& file, std::string_view contents) {
   if (contents.starts_with("\xFF\xFE") || contents.starts_with("\xFE\xFF") ||
       contents.substr(0, 2).find('\0') != std::string_view::npos)
     fail("{}: this file is in UTF-16 or UTF-32, or is not text; save it as UTF-8, which TOML requires", file);
+  with_context(file, [&] {
+    require_within_limit(contents.size(), kMostTomlBytes, "the size in bytes");
+    require_shallow_text(contents);  // the parser recurses on the parts of a dotted key
+  });
   try {
     toml::table root = toml::parse(contents);
     fold_letter_case(file, root, "");
@@ -67,7 +72,8 @@ toml::table parse_toml(const std::string& file, std::string_view contents) {
 }
 
 toml::table read_toml(const std::filesystem::path& path) {
-  return parse_toml(path.string(), with_context(path.string(), [&] { return read_file(path); }));
+  return parse_toml(path.string(),
+                    with_context(path.string(), [&] { return read_file(path, kMostTomlBytes + 1); }));
 }
 
 std::string place_in(const std::string& file, const toml::source_region& region) {
