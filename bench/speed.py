@@ -97,7 +97,6 @@ class Contender:
     first_output: Callable[[Feed], Array]
     timed_run: Callable[[], object]
     threads: int
-    seconds: list[float] = field(default_factory=list)
 
 
 def peers_saturate() -> bool:
@@ -234,23 +233,34 @@ def accuracy(contender: Contender, workload: Workload) -> float | None:
     return None if sqnr == math.inf else sqnr
 
 
-def race(
-    row: Row, workload: Workload, contenders: list[Contender], peak_gops: float, args: argparse.Namespace
-) -> Iterator[Comparison]:
-    sqnrs = [accuracy(contender, workload) for contender in contenders]
+@dataclass(frozen=True)
+class Timing:
+    name: str
+    threads: int
+    seconds: list[float]
+    sqnr: float | None
+
+
+def race(workload: Workload, contenders: list[Contender], rounds: int) -> list[Timing]:
+    timings = [Timing(each.name, each.threads, [], accuracy(each, workload)) for each in contenders]
     answers = avx2_only.answers()
-    for _ in range(args.rounds):
-        for contender in contenders:
-            contender.seconds.extend(burst(contender.timed_run))
+    for _ in range(rounds):
+        for contender, timing in zip(contenders, timings, strict=True):
+            timing.seconds.extend(burst(contender.timed_run))
     if avx2_only.answers() != answers:
         note(f"Warning: {avx2_only.answers() - answers} CPUID instructions were emulated during the timing")
+    return timings
 
-    def side(contender: Contender, sqnr: float | None) -> Side:
-        best, peak = min(contender.seconds), 1e9 * peak_gops * contender.threads / args.threads
-        median = statistics.median(contender.seconds)
-        return Side(contender.name, 1e3 * best, 1e3 * median, sqnr, workload.operations / best / peak)
 
-    ours, *others = map(side, contenders, sqnrs)
+def compare(
+    row: Row, operations: int, timings: list[Timing], peak_gops: float, args: argparse.Namespace
+) -> Iterator[Comparison]:
+    def side(timing: Timing) -> Side:
+        best, peak = min(timing.seconds), 1e9 * peak_gops * timing.threads / args.threads
+        median = statistics.median(timing.seconds)
+        return Side(timing.name, 1e3 * best, 1e3 * median, timing.sqnr, operations / best / peak)
+
+    ours, *others = map(side, timings)
     for other, target in zip(others, choose_targets(row, args).values(), strict=True):
         least_sqnr = row.least_sqnr or (None if other.sqnr is None else other.sqnr - 1)
         yield Comparison(row.title, bitwright.instruction_set(), ours, other, target, least_sqnr)
@@ -280,16 +290,25 @@ def describe_method(peaks: dict[str, float], args: argparse.Namespace) -> list[s
 
 
 def measure_here(args: argparse.Namespace) -> Results:
-    peaks = {} if args.prepare else measure_peaks(args.threads)
+    """The peaks are the best of one measurement for each row, since a shared machine has slow spells."""
     made: set[Path] = set()
-    comparisons: list[Comparison] = []
+    peaks: dict[str, float] = {}
+    races: list[tuple[Row, int, list[Timing]]] = []
     for row in (ROWS[name] for name in args.only if choose_targets(ROWS[name], args)):
         workload = workloads.load(row.work, args.models, args.data)
         openers = prepare(row, workload, made, args)
-        if not args.prepare:
-            note(f"Timing {row.title} with {bitwright.instruction_set()}")
-            comparisons += race(row, workload, [open_it() for open_it in openers], peaks[row.plan], args)
-    return Results(cpu_name(), [] if args.prepare else describe_method(peaks, args), comparisons)
+        if args.prepare:
+            continue
+        note(f"Timing {row.title} with {bitwright.instruction_set()}")
+        peaks = {plan: max(rate, peaks.get(plan, 0)) for plan, rate in measure_peaks(args.threads).items()}
+        timings = race(workload, [open_it() for open_it in openers], args.rounds)
+        races.append((row, workload.operations, timings))
+    comparisons = [
+        comparison
+        for row, operations, timings in races
+        for comparison in compare(row, operations, timings, peaks[row.plan], args)
+    ]
+    return Results(cpu_name(), describe_method(peaks, args) if races else [], comparisons)
 
 
 def measure(args: argparse.Namespace) -> Results:
