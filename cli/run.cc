@@ -59,6 +59,20 @@ TensorMap join_all(std::map<std::string, Results> outputs, std::vector<std::stri
   return arrays;
 }
 
+/// A line for each output, however many arrays it took.
+void print_outputs(const std::vector<ValueInfo>& outputs, const TensorMap& arrays, std::int64_t batches) {
+  Table table("ll");
+  for (const ValueInfo& output : outputs) {
+    if (const auto joined = arrays.find(output.name); joined != arrays.end()) {
+      table.add({output.name, type_text(joined->second)});
+    } else if (const auto first = arrays.find(output.name + "/0"); first != arrays.end()) {
+      table.add({fmt::format("{0}/0 to {0}/{1}", output.name, batches - 1),
+                 type_text(first->second) + " and other shapes"});
+    }
+  }
+  table.print();
+}
+
 }  // namespace
 
 void run_command(const Arguments& arguments) {
@@ -105,9 +119,7 @@ void run_command(const Arguments& arguments) {
         .print();
   }
   fmt::print("Wrote {} from {}\n", arguments.output, counted(batches, "batch", "batches"));
-  Table table("ll");
-  for (const auto& [name, tensor] : arrays) table.add({name, type_text(tensor)});
-  table.print();
+  print_outputs(session.get_outputs(), arrays, batches);
 }
 
 }  // namespace bitwright::cli

@@ -26,7 +26,11 @@ endfunction()
 
 find_package(Threads REQUIRED)
 find_dependency_files(fmt libfmt-dev fmt/core.h)
-find_dependency_files(highway libhwy-dev hwy/highway.h)
+if(BITWRIGHT_SANITIZE) # which turns on Highway's assertions, and only those need its library
+  find_dependency_files(highway libhwy-dev hwy/highway.h LIBRARY hwy)
+else()
+  find_dependency_files(highway libhwy-dev hwy/highway.h)
+endif()
 find_dependency_files(jpeg libjpeg-dev jpeglib.h LIBRARY jpeg)
 find_dependency_files(json nlohmann-json3-dev nlohmann/json.hpp)
 find_dependency_files(minizip libminizip-dev minizip/unzip.h LIBRARY libminizip.a minizip)

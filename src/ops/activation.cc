@@ -133,19 +133,6 @@ class Activate final : public Op {
     return kind_ ? std::optional(Activation{*kind_, alpha_, beta_}) : std::nullopt;
   }
 
-  Prepared prepare(Inputs& in) const override {
-    if (kind_ == Kind::clamp && is_integer(in.dtype(0))) {
-      return dispatch(IntegerTypes{}, in.dtype(0), [&]<class T>(T) { return integer_relu<T>(in); });
-    }
-    return dispatch(FloatTypes{}, in.dtype(0), [&]<class T>(T) -> Prepared {
-      return {{in.type(0)}, [this, count = in.count(0)](const Call& call) {
-                call.pool.run_ranges(count, kGrain / 2, [&](Index begin, Index end) {
-                  apply(call.in<T>(0) + begin, call.out<T>() + begin, end - begin);
-                });
-              }};
-    });
-  }
-
   template <class T>
   void apply(const T* x, T* y, Index n) const {
     if constexpr (std::is_same_v<T, float>) {
@@ -159,6 +146,19 @@ class Activate final : public Op {
       }
     }
     for (Index i = 0; i < n; ++i) y[i] = static_cast<T>(formula_(x[i], alpha_, beta_));
+  }
+
+  Prepared prepare(Inputs& in) const override {
+    if (kind_ == Kind::clamp && is_integer(in.dtype(0))) {
+      return dispatch(IntegerTypes{}, in.dtype(0), [&]<class T>(T) { return integer_relu<T>(in); });
+    }
+    return dispatch(FloatTypes{}, in.dtype(0), [&]<class T>(T) -> Prepared {
+      return {{in.type(0)}, [this, count = in.count(0)](const Call& call) {
+                call.pool.run_ranges(count, kGrain / 2, [&](Index begin, Index end) {
+                  apply(call.in<T>(0) + begin, call.out<T>() + begin, end - begin);
+                });
+              }};
+    });
   }
 
  private:

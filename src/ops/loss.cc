@@ -17,29 +17,6 @@ class Loss final : public Op {
         reduction_(enum_attribute<Reduction>(attributes, "reduction", {"mean", "sum", "none"})),
         ignored_(attributes.find<Index>("ignore_index")) {}
 
-  Prepared prepare(Inputs& in) const override {
-    require_least_rank(in, 0, 2);
-    const AxisSplit classes(in.shape(0), 1);
-    Shape samples = in.shape(0);
-    samples.erase(samples.begin() + 1);
-    IndexReader::require(in, kLabels);
-    require_shape(in, kLabels, samples);
-    in.require_dtype(kWeights, in.dtype(0));
-    require_shape(in, kWeights, {classes.size});
-    std::vector<TensorType> outputs = {{in.dtype(0), reduction_ == Reduction::none ? samples : Shape()}};
-    if (from_scores_) outputs.push_back(in.type(0));
-    return dispatch(FloatTypes{}, in.dtype(0), [&]<class T>(T) -> Prepared {
-      return {outputs, [this, classes](const Call& call) {
-                if (from_scores_) log_softmax(call.pool, classes, call.in<T>(0), call.out<T>(1));
-                score(call, classes, from_scores_ ? call.out<T>(1) : call.in<T>(0));
-              }};
-    });
-  }
-
- private:
-  static constexpr std::size_t kLabels = 1;
-  static constexpr std::size_t kWeights = 2;
-
   template <class T>
   static void log_softmax(ThreadPool& pool, const AxisSplit& classes, const T* x, T* y) {
     for_each_item(pool, classes.lanes(), grain_for(8 * classes.size), [&](Index lane, int /*thread*/) {
@@ -75,6 +52,29 @@ class Loss final : public Op {
       *call.out<T>() = static_cast<T>(reduction_ == Reduction::mean ? total / total_weight : total);
     }
   }
+
+  Prepared prepare(Inputs& in) const override {
+    require_least_rank(in, 0, 2);
+    const AxisSplit classes(in.shape(0), 1);
+    Shape samples = in.shape(0);
+    samples.erase(samples.begin() + 1);
+    IndexReader::require(in, kLabels);
+    require_shape(in, kLabels, samples);
+    in.require_dtype(kWeights, in.dtype(0));
+    require_shape(in, kWeights, {classes.size});
+    std::vector<TensorType> outputs = {{in.dtype(0), reduction_ == Reduction::none ? samples : Shape()}};
+    if (from_scores_) outputs.push_back(in.type(0));
+    return dispatch(FloatTypes{}, in.dtype(0), [&]<class T>(T) -> Prepared {
+      return {outputs, [this, classes](const Call& call) {
+                if (from_scores_) log_softmax(call.pool, classes, call.in<T>(0), call.out<T>(1));
+                score(call, classes, from_scores_ ? call.out<T>(1) : call.in<T>(0));
+              }};
+    });
+  }
+
+ private:
+  static constexpr std::size_t kLabels = 1;
+  static constexpr std::size_t kWeights = 2;
 
   bool from_scores_;
   Reduction reduction_;

@@ -202,26 +202,6 @@ class BatchNormalization final : public Op {
         momentum_(attributes.get<float>("momentum", 0.9F)),
         training_(attributes.flag("training_mode")) {}
 
-  Prepared prepare(Inputs& in) const override {
-    require_least_rank(in, 0, 1);
-    require_dtypes(in, in.dtype(0));
-    const AxisSplit channels(in.rank(0) == 1 ? Shape{in.count(0), 1} : in.shape(0), 1);
-    for (std::size_t i = kNormScale; i <= kVariance; ++i) require_shape(in, i, {channels.size});
-    std::vector<TensorType> outputs = {in.type(0)};
-    if (training_) outputs.resize(3, in.type(kMean));
-    const Shape per_channel = {channels.size, 1};
-    const auto loop = StridedLoop::broadcasting({channels.outer, channels.size, channels.inner},
-                                                {per_channel, per_channel});
-    return dispatch(FloatTypes{}, in.dtype(0), [&]<class T>(T) -> Prepared {
-      return {outputs, [this, channels, loop](const Call& call) { run<T>(call, channels, loop); },
-              2 * sizeof(T) * channels.size};
-    });
-  }
-
- private:
-  static constexpr std::size_t kMean = 3;
-  static constexpr std::size_t kVariance = 4;
-
   template <class T>
   void run(const Call& call, const AxisSplit& channels, const StridedLoop& loop) const {
     T* const factors = reinterpret_cast<T*>(call.scratch);
@@ -245,6 +225,26 @@ class BatchNormalization final : public Op {
     });
   }
 
+  Prepared prepare(Inputs& in) const override {
+    require_least_rank(in, 0, 1);
+    require_dtypes(in, in.dtype(0));
+    const AxisSplit channels(in.rank(0) == 1 ? Shape{in.count(0), 1} : in.shape(0), 1);
+    for (std::size_t i = kNormScale; i <= kVariance; ++i) require_shape(in, i, {channels.size});
+    std::vector<TensorType> outputs = {in.type(0)};
+    if (training_) outputs.resize(3, in.type(kMean));
+    const Shape per_channel = {channels.size, 1};
+    const auto loop = StridedLoop::broadcasting({channels.outer, channels.size, channels.inner},
+                                                {per_channel, per_channel});
+    return dispatch(FloatTypes{}, in.dtype(0), [&]<class T>(T) -> Prepared {
+      return {outputs, [this, channels, loop](const Call& call) { run<T>(call, channels, loop); },
+              2 * sizeof(T) * channels.size};
+    });
+  }
+
+ private:
+  static constexpr std::size_t kMean = 3;
+  static constexpr std::size_t kVariance = 4;
+
   float epsilon_;
   float momentum_;
   bool training_;
@@ -255,6 +255,13 @@ class MeanVarianceNormalization final : public Op {
  public:
   explicit MeanVarianceNormalization(Attributes& attributes)
       : axes_(attributes.get<Shape>("axes", {0, 2, 3})), epsilon_(attributes.get<float>("epsilon", 1e-9F)) {}
+
+  // Unlike the other operators, it adds epsilon to the deviation and not to the variance.
+  template <class T>
+  void standardize(std::span<T> row) const {
+    const auto [mean, variance] = channel_moments(row.data(), AxisSplit({1, std::ssize(row)}, 0), 0);
+    for (T& x : row) x = static_cast<T>((x - mean) / (std::sqrt(variance) + epsilon_));
+  }
 
   Prepared prepare(Inputs& in) const override {
     const Index rank = in.rank(0);
@@ -280,13 +287,6 @@ class MeanVarianceNormalization final : public Op {
   }
 
  private:
-  // Unlike the other operators, it adds epsilon to the deviation and not to the variance.
-  template <class T>
-  void standardize(std::span<T> row) const {
-    const auto [mean, variance] = channel_moments(row.data(), AxisSplit({1, std::ssize(row)}, 0), 0);
-    for (T& x : row) x = static_cast<T>((x - mean) / (std::sqrt(variance) + epsilon_));
-  }
-
   Shape axes_;
   float epsilon_;
 };

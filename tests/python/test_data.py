@@ -167,6 +167,16 @@ def test_results_of_different_lengths_are_kept_apart(feed, tmp_path):
     assert_same(outputs["é/1"], normal(1, 4))
 
 
+def test_results_kept_apart_share_a_line_of_the_summary(cli, tmp_path):
+    (tmp_path / "data").mkdir()
+    for i in range(12):
+        np.savez(tmp_path / "data" / f"{i:02}.npz", x=normal(1, 3 + i))
+    inputs = {"x": (np.float32, [1, "length"])}
+    model = save(make_model([], inputs, inputs), tmp_path / "model.onnx")
+    done = cli("run", model, "--input", tmp_path / "data", "-o", tmp_path / "out.npz")
+    assert done.stdout.splitlines()[1:] == ["  x/0 to x/11  float32[1, 3] and other shapes"]
+
+
 def test_folder_with_a_file_for_each_input(feed, tmp_path):
     (tmp_path / "data").mkdir()
     for seed, name in enumerate(["a", "b", "labels"]):
