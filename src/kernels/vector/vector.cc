@@ -121,7 +121,8 @@ HWY_INLINE Floats greatest_of(const float* x, Index n) {
 }
 
 HWY_INLINE void transpose_4x4(const float* x, Index x_stride, float* y, Index y_stride) {
-  using Four = std::uint32_t __attribute__((vector_size(16), aligned(4), may_alias));
+  // NOLINTNEXTLINE(modernize-use-using): Clang would ignore the alignment of an alias
+  typedef std::uint32_t Four __attribute__((vector_size(16), aligned(4), may_alias));
   const auto row = [&](Index i) HWY_ATTR { return *reinterpret_cast<const Four*>(x + i * x_stride); };
   const Four low01 = __builtin_shufflevector(row(0), row(1), 0, 4, 1, 5);
   const Four low23 = __builtin_shufflevector(row(2), row(3), 0, 4, 1, 5);

@@ -1,12 +1,12 @@
 // The TOML of plans, targets and devices. Errors give the file and the line.
 #pragma once
 
-#include <toml++/toml.h>
-
 #include <filesystem>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "quantize/plan/toml_library.h"
 
 namespace bitwright {
 
