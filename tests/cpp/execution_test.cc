@@ -15,6 +15,7 @@ void* operator new(std::size_t bytes) {
   ++allocations;
   return std::malloc(bytes + 1);
 }
+void* operator new(std::size_t bytes, const std::nothrow_t& /*tag*/) noexcept { return operator new(bytes); }
 void* operator new(std::size_t bytes, std::align_val_t alignment, const std::nothrow_t& /*tag*/) noexcept {
   ++allocations;
   void* memory = nullptr;
