@@ -160,3 +160,19 @@ def test_safetensors_sizes_must_be_whole_numbers(cli, tmp_path, shape):
     model = save(model_of([node("Neg", ["x"], ["y"])], ANY), tmp_path / "m.onnx")
     done = cli("run", model, "--input", tmp_path / "x.safetensors", "-o", tmp_path / "y.npz", status=1)
     assert "must be whole numbers" in done.stderr
+
+
+def test_a_transpose_of_rows_that_are_not_aligned():
+    x = normal(6, 6, 4)
+    model = model_of([node("Einsum", ["x"], ["y"], equation="iij->j")], x)
+    np.testing.assert_allclose(run_ours(model, {"x": x})[0], np.einsum("iij->j", x), atol=1e-5)
+    x = normal(7, 9)
+    np.testing.assert_array_equal(run_ours(model_of([node("Transpose", ["x"], ["y"])], x), {"x": x})[0], x.T)
+
+
+@pytest.mark.parametrize("toml", ["[é]", "clé = 1", "version = 1 ¿", "[[rule]]\nname = Ж"])
+def test_a_plan_with_an_accented_letter_outside_quotes(tmp_path, toml):
+    (tmp_path / "plan.toml").write_text(toml, encoding="utf-8")
+    model = save(model_of([node("Neg", ["x"], ["y"])], IMAGE), tmp_path / "m.onnx")
+    with pytest.raises(bitwright.Error, match=r"plan\.toml:\d: not valid TOML"):
+        bitwright.quantize(model, tmp_path / "out.onnx", plan=tmp_path / "plan.toml")
