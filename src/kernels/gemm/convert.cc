@@ -26,12 +26,18 @@ void widen(const Code* codes, std::int16_t* wide, Index n) {
   const hn::ScalableTag<std::int16_t> words;
   const hn::Rebind<Code, decltype(words)> bytes;
   constexpr auto kWords = static_cast<Index>(hn::MaxLanes(words));
-  Index i = 0;
-  for (; i + kWords <= n; i += kWords) {
+  if (n < kWords) return void(std::copy_n(codes, n, wide));
+  const auto last = hn::LoadU(bytes, codes + n - kWords);  // may overlap the vector before it
+  for (Index i = 0; i + kWords < n; i += kWords) {
     if constexpr (std::is_signed_v<Code>) fetch_ahead(codes + i);
     hn::StoreU(hn::PromoteTo(words, hn::LoadU(bytes, codes + i)), words, wide + i);
   }
-  std::copy(codes + i, codes + n, wide + i);
+  hn::StoreU(hn::PromoteTo(words, last), words, wide + n - kWords);
+}
+
+[[gnu::flatten]] void widen_rows(const std::uint8_t* codes, Index stride, std::int16_t* wide,
+                                 Index wide_stride, Index rows, Index n) {
+  for (Index row = 0; row < rows; ++row) widen(codes + row * stride, wide + row * wide_stride, n);
 }
 
 // Of f(code), which is an unsigned byte. One instruction adds eight of those.
@@ -144,10 +150,10 @@ void scale_sums(float* sums, float row_scale, const float* column_scales, Index 
   });
 }
 
-constexpr ConvertKernels kKernels = {widen<std::uint8_t>, widen<std::int8_t>, sum,
-                                     sum_signed,          sum_magnitudes,     decode_panel,
-                                     copy_panel,          quantize_words,     add_to_doubles,
-                                     scale_long_sums,     narrow_to_bf16,     widen_bf16_panel,
+constexpr ConvertKernels kKernels = {widen_rows,      widen<std::int8_t>, sum,
+                                     sum_signed,      sum_magnitudes,     decode_panel,
+                                     copy_panel,      quantize_words,     add_to_doubles,
+                                     scale_long_sums, narrow_to_bf16,     widen_bf16_panel,
                                      scale_sums};
 
 }  // namespace

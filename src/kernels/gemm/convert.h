@@ -6,7 +6,9 @@
 namespace bitwright {
 
 struct ConvertKernels {
-  void (*widen_unsigned)(const std::uint8_t* codes, std::int16_t* wide, Index n);
+  /// Strides are in elements. A row's codes may lie in the second half of its own words.
+  void (*widen_rows)(const std::uint8_t* codes, Index stride, std::int16_t* wide, Index wide_stride,
+                     Index rows, Index n);
   void (*widen_signed)(const std::int8_t* codes, std::int16_t* wide, Index n);
   std::uint32_t (*sum)(const std::uint8_t* codes, Index n);
   std::int32_t (*sum_signed)(const std::int8_t* codes, Index n);

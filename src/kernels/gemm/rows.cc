@@ -16,8 +16,7 @@ RowPacker::RowPacker(const GemmKernel& kernel, Index depth, Index most_rows)
       most_rows_(most_rows),
       stride_(odd_lines(ceil_div(depth, values_per_step(kernel.lane)) * kLaneBytes)) {}
 
-// The rows, a spare one of twice the size for values on their way to being widened or narrowed, and the
-// terms.
+// The rows, a spare one of twice the size for values on their way to being narrowed, and the terms.
 std::size_t RowPacker::scratch_bytes() const {
   return (most_rows_ + 2) * stride_ + round_up(most_rows_ * static_cast<Index>(sizeof(RowTerms)), kLine);
 }
@@ -86,36 +85,48 @@ RowBlock RowPacker::pack_words(const LeftOperand& left, Index first, Index rows,
 
 RowBlock RowPacker::pack_bytes(const LeftOperand& left, Index first, Index rows, bool with_sums,
                                std::byte* scratch) const {
-  const VectorKernels& vector = vector_kernels(kernel_->isa);
   const ConvertKernels& convert = convert_kernels(kernel_->isa);
   const bool widens = kernel_->lane == Lane::i16x2;
-  const bool in_place = !widens && left.window == nullptr && left.dtype == DType::u8 &&
-                        depth_ % kLaneBytes == 0 && left.stride % kLaneBytes == 0;
-  RowTerms* const terms = row_terms(scratch);
-  if (left.window != nullptr) gather_rows(left, depth_, first, rows, scratch, stride_);
-
-  for (Index row = 0; row < rows; ++row) {
-    std::byte* const packed = scratch + row * stride_;
-    auto* const buffer = reinterpret_cast<std::uint8_t*>(widens ? spare_row(scratch) : packed);
-    const std::uint8_t* codes = buffer;
-    Scaling scaling = left.row_format == nullptr ? left.scaling_of(first + row) : Scaling{};
-    if (left.window != nullptr) {
-      if (widens) std::copy_n(reinterpret_cast<const std::uint8_t*>(packed), depth_, buffer);
-    } else if (left.dtype == DType::f32) {
-      const float* const values = reinterpret_cast<const float*>(left.data) + (first + row) * left.stride;
-      if (left.row_format != nullptr)
-        scaling = choose_scaling(*left.row_format, vector.range(values, depth_));
-      vector.quantize(values, scaling, buffer, depth_);
-    } else {
-      codes = reinterpret_cast<const std::uint8_t*>(left.data) + (first + row) * left.stride;
-      if (!widens && !in_place) std::copy_n(codes, depth_, buffer);
-    }
-    if (widens) convert.widen_unsigned(codes, reinterpret_cast<std::int16_t*>(packed), depth_);
-    const Index centred_sum = with_sums ? convert.sum(codes, depth_) - depth_ * scaling.zero_point : 0;
-    terms[row] = {scaling, static_cast<std::int32_t>(centred_sum)};
+  // Codes that are still to be widened wait in the second halves of their rows.
+  const RowBlock block = find_codes(left, first, rows, scratch + (widens ? depth_ : 0), row_terms(scratch));
+  const auto* const codes = reinterpret_cast<const std::uint8_t*>(block.data);
+  for (Index row = 0; with_sums && row < rows; ++row) {
+    RowTerms& terms = row_terms(scratch)[row];
+    terms.centred_sum = static_cast<std::int32_t>(convert.sum(codes + row * block.stride, depth_) -
+                                                  depth_ * terms.scaling.zero_point);
   }
-  return in_place ? RowBlock{left.data + first * left.stride, left.stride, terms}
-                  : RowBlock{scratch, stride_, terms};
+  if (widens) {
+    convert.widen_rows(codes, block.stride, reinterpret_cast<std::int16_t*>(scratch), stride_ / 2, rows,
+                       depth_);
+  } else if (block.data == scratch || (depth_ % kLaneBytes == 0 && block.stride % kLaneBytes == 0)) {
+    return block;
+  } else {
+    for (Index row = 0; row < rows; ++row)
+      std::copy_n(block.data + row * block.stride, depth_, scratch + row * stride_);
+  }
+  return {scratch, stride_, block.terms};
+}
+
+// The rows as bytes: where they lie, or else gathered or quantized into `target`. Their scalings go to
+// `terms`.
+RowBlock RowPacker::find_codes(const LeftOperand& left, Index first, Index rows, std::byte* target,
+                               RowTerms* terms) const {
+  for (Index row = 0; left.row_format == nullptr && row < rows; ++row)
+    terms[row] = {left.scaling_of(first + row)};
+  if (left.window != nullptr) {
+    gather_rows(left, depth_, first, rows, target, stride_);
+    return {target, stride_, terms};
+  }
+  if (left.dtype != DType::f32) return {left.data + first * left.stride, left.stride, terms};
+  const VectorKernels& vector = vector_kernels(kernel_->isa);
+  for (Index row = 0; row < rows; ++row) {
+    const float* const values = reinterpret_cast<const float*>(left.data) + (first + row) * left.stride;
+    if (left.row_format != nullptr)
+      terms[row] = {choose_scaling(*left.row_format, vector.range(values, depth_))};
+    vector.quantize(values, terms[row].scaling, reinterpret_cast<std::uint8_t*>(target + row * stride_),
+                    depth_);
+  }
+  return {target, stride_, terms};
 }
 
 }  // namespace bitwright

@@ -56,6 +56,8 @@ class RowPacker {
   RowBlock pack_floats(const LeftOperand& left, Index first, Index rows, std::byte* scratch) const;
   RowBlock pack_bytes(const LeftOperand& left, Index first, Index rows, bool with_sums,
                       std::byte* scratch) const;
+  RowBlock find_codes(const LeftOperand& left, Index first, Index rows, std::byte* target,
+                      RowTerms* terms) const;
   RowBlock pack_words(const LeftOperand& left, Index first, Index rows, bool with_sums,
                       std::byte* scratch) const;
   std::byte* spare_row(std::byte* scratch) const { return scratch + most_rows_ * stride_; }
