@@ -9,7 +9,7 @@
 #include "cluster/checkpoint.h"
 #include "io/onnx.h"
 #include "quantize/plan/plan.h"
-#include "quantize/stream/spill.h"
+#include "quantize/stream/spool.h"
 #include "runtime/engine.h"
 #include "runtime/load.h"
 
@@ -28,14 +28,13 @@ void add_tensor(Digest& digest, const Tensor& tensor) {
 // Reads a generator to its end, and gives a way to make others that yield the very same arrays.
 std::function<Data()> record_generator(const Data& data, std::vector<ValueInfo> inputs) {
   for (ValueInfo& input : inputs) input.shape.reset();  // so that no array is cut to fit
-  const auto items = std::make_shared<std::vector<KeptTensors>>();
-  Spill spill(0);
-  const auto keep = [&](const Batch& batch) { items->push_back(spill.keep(batch.arrays)); };
+  const auto items = std::make_shared<Spool>();
+  const auto keep = [&](const Batch& batch) { items->add(batch); };
   data.for_each(inputs, keep, Stacks::whole);
   return [items] {
-    return Data::from_function([items, next = std::size_t{0}]() mutable -> std::optional<TensorMap> {
+    return Data::from_function([items, next = Index{0}]() mutable -> std::optional<TensorMap> {
       if (next == items->size()) return std::nullopt;
-      return load_all((*items)[next++]);
+      return items->read(next++).arrays;
     });
   };
 }
@@ -186,6 +185,16 @@ JobIdentity with_timing(JobIdentity identity, const QuantizeOptions& options) {
   return identity;
 }
 
+// Every rank finds that a budget cannot be met. The others must not get there first and report a failure.
+Report leave_refusal_to_first(Ranks& ranks, FunctionRef<Report()> work) {
+  try {
+    return work();
+  } catch (const BudgetNotMet&) {
+    if (!ranks.is_first()) ranks.disband();
+    throw;
+  }
+}
+
 // A rank that waits repeats its last progress, which gives the caller its chance to cancel.
 class LastProgress {
  public:
@@ -262,7 +271,7 @@ Report run_job(detail::Cluster* cluster, const std::filesystem::path& model,
   Trials trials(ranks, checkpoint ? &*checkpoint : nullptr,
                 [&](std::string_view stage, Index done, Index total) { last.report(stage, done, total); });
   try {
-    return work(own, trials);
+    return leave_refusal_to_first(ranks, [&] { return work(own, trials); });
   } catch (const Ranks::Dismissed&) {
     return {};
   } catch (const Error&) {

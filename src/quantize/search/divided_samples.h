@@ -4,7 +4,7 @@
 #include <array>
 
 #include "quantize/plan/split.h"
-#include "quantize/search/spool.h"
+#include "quantize/stream/spool.h"
 #include "quantize/stream/workspace.h"
 
 namespace bitwright {

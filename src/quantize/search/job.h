@@ -5,7 +5,7 @@
 #include "quantize/cost/costs.h"
 #include "quantize/search/criteria.h"
 #include "quantize/search/rounds.h"
-#include "quantize/search/spool.h"
+#include "quantize/stream/spool.h"
 #include "runtime/engine.h"
 
 namespace bitwright {

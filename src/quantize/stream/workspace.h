@@ -24,7 +24,7 @@ struct Workspace {
 };
 
 /// Reads `once` at the first call only. Later calls repeat those batches, however they ask for them to be
-/// cut. All but a few megabytes wait on the disk. Repeats report their progress under `stage`.
+/// cut. They wait on the disk. Repeats report their progress under `stage`.
 Samples replayable(Samples once, const Workspace& workspace, std::string stage = "calibrating");
 
 }  // namespace bitwright

@@ -1,4 +1,4 @@
-#include "quantize/search/spool.h"
+#include "quantize/stream/spool.h"
 
 #include "cluster/bytes.h"
 
