@@ -14,8 +14,9 @@ inline constexpr Index kMostRank = 64;                  // as in NumPy
 inline constexpr Index kMostElements = Index{1} << 48;  // leaves room to count the bits of any element type
 
 // Models.
-inline constexpr Index kMostNodes = 1'000'000;  // also once inlined and expanded
-inline constexpr Index kMostGraphDepth = 32;    // real models reach 3 or 4
+inline constexpr Index kMostNodes = 1'000'000;     // also once inlined
+inline constexpr Index kMostAddedNodes = 250'000;  // by expanding operators: some 10,000 attentions
+inline constexpr Index kMostGraphDepth = 32;       // real models reach 3 or 4
 inline constexpr Index kMostCallDepth = 100;
 inline constexpr Index kMostInlinedBytes = Index{1} << 29;  // of names and attributes
 inline constexpr Index kMostWindowSize = Index{1} << 20;    // of a kernel, stride, dilation or pad

@@ -126,7 +126,7 @@ def test_nodes_after_expanding_operators(run):
     names = ["x", *(f"h{i}" for i in range(40_000)), "y"]
     nodes = [node("Attention", [a, a, a], [b], is_causal=1) for a, b in itertools.pairwise(names)]
     write_model(nodes, x=(np.float32, [1, 1, 1, 4]), opset=23)
-    assert over("the number of nodes, with operators expanded,", 1_000_000) in run()
+    assert over("the number of nodes that expanding operators adds", 250_000) in run()
 
 
 @pytest.mark.parametrize(

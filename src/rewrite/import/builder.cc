@@ -16,7 +16,7 @@ struct Rewriter {
   FunctionRef<void(Builder&)> formula;
   NameSource names;
   Types types;
-  Index nodes;
+  Index added_nodes = 0;
 
   void rewrite(Graph& graph) {
     for (const auto& [name, constant] : graph.constants) types.add(name, constant);
@@ -40,11 +40,11 @@ struct Rewriter {
       Builder builder(editor, types, node);
       formula(builder);
       builder.commit();
-      nodes += builder.node_count() - 1;
+      added_nodes += builder.node_count() - 1;
     } catch (const Error& error) {
       refuse(editor, node, error.what());
     }
-    require_within_limit(nodes, kMostNodes, "the number of nodes, with operators expanded,");
+    require_within_limit(added_nodes, kMostAddedNodes, "the number of nodes that expanding operators adds");
   }
 };
 
@@ -194,12 +194,8 @@ void refuse(Editor& editor, const Node& node, const std::string& reason) {
 void rewrite_nodes(Graph& graph, FunctionRef<bool(const Node&)> applies,
                    FunctionRef<void(Builder&)> formula) {
   bool has_work = false;
-  Index nodes = 0;
-  for_each_node(graph, [&](const Node& node) {
-    has_work = has_work || applies(node);
-    ++nodes;
-  });
-  if (has_work) Rewriter{applies, formula, NameSource(graph), Types(graph), nodes}.rewrite(graph);
+  for_each_node(graph, [&](const Node& node) { has_work = has_work || applies(node); });
+  if (has_work) Rewriter{applies, formula, NameSource(graph), Types(graph)}.rewrite(graph);
 }
 
 Value apply(const std::string& op, const std::vector<Value>& inputs, AttributeMap attributes) {
