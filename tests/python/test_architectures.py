@@ -24,7 +24,7 @@ FOLDER = Path(os.environ.get("BITWRIGHT_MODELS", models.DEFAULT_FOLDER)) / "tiny
 CASES = {
     "bart-eager-legacy": (0, 22),
     "bert-sdpa-legacy": (0, 9),
-    "cached-sdpa-legacy": (4, 10),
+    "cached-sdpa-legacy": (4, 8),
     "falcon-sdpa-legacy": (4, 8),
     "gemma2-eager-legacy": (4, 10),
     "gemma3_text-sdpa-legacy": (4, 8),
