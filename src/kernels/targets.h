@@ -9,9 +9,13 @@
 
 #include "base/cpu.h"
 
+// The portable target is then one lane wide with every compiler, as it is with GCC 12. The emulated vectors
+// differ at the edges: the greatest of lanes that are all -infinity is finite.
+#define HWY_BROKEN_EMU128 1
+
 #ifdef __x86_64__
 #define HWY_DISABLE_PCLMUL_AES
-#define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_EMU128 | HWY_SCALAR))
+#define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_SCALAR))
 #else
 #define HWY_COMPILE_ONLY_STATIC
 #endif

@@ -184,6 +184,7 @@ def peak_kibibytes(executable, *words):
 
 
 @pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
+@pytest.mark.measures_memory
 def test_memory_does_not_grow_with_the_samples(executable, tmp_path, write):
     shape = ["batch", 8, 128, 128]
     nodes = [helper.make_node("Conv", ["x", "w"], ["y"])]

@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 import pytest
 import wan
+from conftest import SANITIZED
 from onnx import TensorProto, helper
 from support import make_graph, make_model, normal, run_ort, run_ours, save, sqnr
 
@@ -94,8 +95,9 @@ def least_limit(path, **options):
     return least_in(refusal.value)
 
 
-def ballast(size=48 * MIB):
-    """Takes the room that a limit left, so that even a small model's weights are evicted after each use."""
+def ballast(size=(1024 if SANITIZED else 48) * MIB):
+    """Takes the room that a limit left, so that even a small model's weights are evicted after each use.
+    A sanitizer holds freed memory back, and may return much of it at once."""
     return np.ones(size, np.uint8)
 
 
@@ -165,6 +167,7 @@ def test_evicted_and_reloaded_weights_give_the_same_bits(every_kind, wan_block, 
 
 
 @pytest.mark.parametrize("plan", [[], ["--plan", "int8"]])
+@pytest.mark.measures_memory
 def test_the_least_limit_works_and_is_kept(cli, executable, stack, tmp_path, plan):
     path, data = stack
     run = ["run", path, "--input", data, "--threads", 2, *plan, "-o"]
@@ -175,6 +178,7 @@ def test_the_least_limit_works_and_is_kept(cli, executable, stack, tmp_path, pla
     assert_same(np.load(tmp_path / "y.npz").values(), np.load(tmp_path / "free.npz").values())
 
 
+@pytest.mark.measures_memory
 def test_a_refusal_allows_for_the_inputs(cli, executable, tmp_path):
     nodes = [node("Add", ["x", "w"], ["wide"]), node("ReduceMax", ["wide"], ["y"])]
     model = make_model(nodes, {"x": (np.float32, ["rows", 1])}, ["y"], {"w": normal(8192)})
@@ -227,6 +231,7 @@ def after_a_cache():
 
 
 @pytest.mark.parametrize("make", [in_a_branch, in_a_loop, after_a_scan, after_a_cache])
+@pytest.mark.measures_memory
 def test_a_refusal_allows_for_subgraphs_and_caches(cli, executable, tmp_path, make):
     nodes, feed = make()
     outputs = dict.fromkeys(["y", *nodes[0].output[1:]], (np.float32, None))
@@ -238,6 +243,7 @@ def test_a_refusal_allows_for_subgraphs_and_caches(cli, executable, tmp_path, ma
     np.testing.assert_allclose(np.load(tmp_path / "y.npz")["y"], run_ort(model, feed)[0], rtol=1e-5)
 
 
+@pytest.mark.measures_memory
 def test_compare_keeps_to_the_least_limit(cli, executable, tmp_path):
     source = save(stack_model(24, 512), tmp_path / "model.onnx")
     bw.quantize(source, tmp_path / "small.onnx")
@@ -249,6 +255,7 @@ def test_compare_keeps_to_the_least_limit(cli, executable, tmp_path):
 
 
 @pytest.mark.parametrize("plan", [[], ["--plan", "int8"], ["--plan", "bf16"]])
+@pytest.mark.measures_memory
 def test_a_table_larger_than_the_limit_is_read_by_rows(cli, executable, tmp_path, plan):
     table = np.tile(normal(1024, 256), (48, 1)) * np.linspace(1, 2, 48 * 1024, dtype=np.float32)[:, None]
     ids = np.array([0, 49151, -2, 777, 777])
@@ -262,6 +269,7 @@ def test_a_table_larger_than_the_limit_is_read_by_rows(cli, executable, tmp_path
     assert sqnr(table[ids], found) > 35 if plan else np.array_equal(found, table[ids])
 
 
+@pytest.mark.measures_memory
 def test_a_run_reloads_only_what_does_not_fit(stack):
     path, data = stack
     feed = dict(np.load(data))
@@ -300,6 +308,7 @@ def test_many_rows_run_in_bands_under_a_limit(tmp_path):
         assert_same(session.run(None, feed), run_ours(path, feed, threads=1))
 
 
+@pytest.mark.measures_memory
 def test_loading_leaves_no_holes_in_the_heap(executable, tmp_path):
     """Each layer's codes are as large as the bands of floats that they are made from."""
     np.savez(tmp_path / "x.npz", x0=normal(1, 1024))
@@ -311,6 +320,7 @@ def test_loading_leaves_no_holes_in_the_heap(executable, tmp_path):
     assert peaks[1] - peaks[0] < 1.3 * 16 * MIB
 
 
+@pytest.mark.measures_memory
 def test_unloading_frees_the_memory(stack):
     session = bw.Session(stack[0], threads=1)
     before = session.memory_stats()
@@ -321,6 +331,7 @@ def test_unloading_frees_the_memory(stack):
     assert (after.evictions, after.limit_bytes, after.free_bytes) == (48, None, None)
 
 
+@pytest.mark.measures_memory
 def test_two_sessions_share_one_limit(stack, tmp_path):
     paths = [stack[0], save(stack_model(24, 512, seed=1), tmp_path / "other.onnx")]
     feed = dict(np.load(stack[1]))

@@ -1,5 +1,6 @@
 """The search, judged with NumPy on the written files' outputs, and against trying every plan."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -345,6 +346,12 @@ def test_command_line(cli, tmp_path, model, out):
     assert found["plan"] == (tmp_path / "plan.toml").read_text()
 
 
+def has_open_file(process, folder):
+    with contextlib.suppress(FileNotFoundError):  # one was closed meanwhile
+        return any(folder in link.readlink().parents for link in Path(f"/proc/{process.pid}/fd").iterdir())
+    return False
+
+
 def test_ctrl_c_leaves_no_file(executable, tmp_path):
     model = branches(tmp_path / "long.onnx", [0.3] * 40, 256)
     np.savez(tmp_path / "calib.npz", **rows(512, width=256))
@@ -352,8 +359,7 @@ def test_ctrl_c_leaves_no_file(executable, tmp_path):
     command = [executable, "quantize", model, "-o", tmp_path / "out.onnx", "--calib", tmp_path / "calib.npz"]
     command += ["--budget", "sqnr=30", "--minimize", "size", "--save-plan", tmp_path / "plan.toml"]
     with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(tmp_path / "spools")}) as process:
-        descriptors = Path(f"/proc/{process.pid}/fd")
-        while process.poll() is None and len(list(descriptors.iterdir())) < 8:  # until it spools
+        while process.poll() is None and not has_open_file(process, tmp_path / "spools"):
             time.sleep(0.01)
         process.send_signal(signal.SIGINT)
     assert process.returncode == -signal.SIGINT

@@ -48,6 +48,7 @@ def tall(tmp_path_factory):
     "plan",
     ["int8-static", *(pytest.param(each, marks=slow) for each in ["tuned", "cadence/default", "nvfp4"])],
 )
+@pytest.mark.measures_memory
 def test_the_least_limit_is_kept_and_changes_no_byte(cli, executable, tall, tmp_path, plan):
     words = [*tall, "--plan", plan_named(plan, tmp_path), "-o", tmp_path / "small.onnx"]
     limit = least_limit(cli, *words)
@@ -61,6 +62,7 @@ def test_the_least_limit_is_kept_and_changes_no_byte(cli, executable, tall, tmp_
 
 @pytest.mark.parametrize("plan", ["int8", "tuned"])
 @pytest.mark.parametrize("model", ["digits", "every kind"])
+@pytest.mark.measures_memory
 def test_a_limit_changes_neither_the_file_nor_the_report(cli, tmp_path, model, plan):
     words = [MODEL, "--calib", CALIB]
     if model == "every kind":

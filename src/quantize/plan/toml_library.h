@@ -1,10 +1,19 @@
-// toml++, with a fault repaired. Its test for white space marks the case of U+00A1 to U+0499 as unreachable,
-// so an accented letter outside quotes is undefined behaviour. The answer there is false.
+// toml++, with two cases of undefined behaviour repaired.
 #pragma once
 
-// clang-format off
+#include <cmath>
 #include <cstdint>
 
+namespace toml {
+
+// Its formatter finds this one first. It casts the result to size_t, as the width of a number.
+inline double log10(double x) { return x >= 1 && std::isfinite(x) ? std::log10(x) : 0; }
+
+}  // namespace toml
+
+// Its test for white space marks the case of U+00A1 to U+0499 as unreachable, but an accented letter outside
+// quotes gets there. The answer is false.
+// clang-format off
 // NOLINTBEGIN(bugprone-macro-parentheses): a header's name
 #if __has_include(<toml++/toml.hpp>)  // its headers were renamed in 3.4
 #include <toml++/impl/preprocessor.hpp>
