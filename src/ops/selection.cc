@@ -20,6 +20,7 @@ bool precedes(T a, T b) {
 
 /// The slices at `positions` along the middle axis.
 void take_slices(const Tensor& x, const AxisSplit& split, const Shape& positions, Tensor& y) {
+  if (y.byte_size() == 0) return;  // its other axes may be of any length
   for (Index outer = 0, written = 0; outer < split.outer; ++outer) {
     for (const Index position : positions) {
       copy_elements(dtype_bits(x.dtype()), {x.bytes(), (outer * split.size + position) * split.inner},

@@ -176,3 +176,10 @@ def test_a_plan_with_an_accented_letter_outside_quotes(tmp_path, toml):
     model = save(model_of([node("Neg", ["x"], ["y"])], IMAGE), tmp_path / "m.onnx")
     with pytest.raises(bitwright.Error, match=r"plan\.toml:\d: not valid TOML"):
         bitwright.quantize(model, tmp_path / "out.onnx", plan=tmp_path / "plan.toml")
+
+
+@pytest.mark.parametrize(("shape", "distinct"), [((2**46, 0), 0), ((2**46, 2, 0), 1)])
+def test_unique_slices_of_an_empty_tensor_with_a_long_axis(shape, distinct):
+    x = np.zeros(shape, np.float32)
+    (y,) = run_ours(model_of([node("Unique", ["x"], ["y"], axis=1)], x), {"x": x})
+    assert y.shape == (shape[0], distinct, *shape[2:])

@@ -358,7 +358,11 @@ def test_ctrl_c_leaves_no_file(executable, tmp_path):
     (tmp_path / "spools").mkdir()
     command = [executable, "quantize", model, "-o", tmp_path / "out.onnx", "--calib", tmp_path / "calib.npz"]
     command += ["--budget", "sqnr=30", "--minimize", "size", "--save-plan", tmp_path / "plan.toml"]
-    with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(tmp_path / "spools")}) as process:
+    with subprocess.Popen(
+        command,
+        env=os.environ | {"TMPDIR": str(tmp_path / "spools")},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
+    ) as process:
         while process.poll() is None and not has_open_file(process, tmp_path / "spools"):
             time.sleep(0.01)
         process.send_signal(signal.SIGINT)
