@@ -11,7 +11,7 @@ if [[ ${1:-} == arm || ${1:-} == x86 ]]; then
   families=("$1")
   shift
 fi
-test_options=("$@")
+test_options=(--gtest_filter=-ThreadPool.WorksAfterAFork "$@") # qemu 7.2 aborts if a forked child starts a thread
 arm=$PWD/build/arm
 
 # Unpacks Arm's builds of our libraries into build/arm/root. The system's own package state is left alone.

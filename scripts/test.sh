@@ -17,4 +17,5 @@ configure_with_python -DBITWRIGHT_TESTS=ON -DBITWRIGHT_BENCH=ON
 build
 
 build/bitwright_tests --gtest_brief=1
+BITWRIGHT_ISA=portable build/bitwright_tests --gtest_brief=1
 pytest --quiet --numprocesses 2 --dist loadfile "$@"

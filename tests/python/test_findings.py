@@ -183,3 +183,18 @@ def test_unique_slices_of_an_empty_tensor_with_a_long_axis(shape, distinct):
     x = np.zeros(shape, np.float32)
     (y,) = run_ours(model_of([node("Unique", ["x"], ["y"], axis=1)], x), {"x": x})
     assert y.shape == (shape[0], distinct, *shape[2:])
+
+
+@pytest.mark.parametrize("isa", ["portable", bitwright.instruction_set()])
+def test_attention_whose_scores_lie_far_apart(cli, tmp_path, isa):
+    x = 30 * normal(1, 2, 40, 16)
+    keys = normal(1, 2, 40, 16, seed=1)
+    model = model_of([node("Attention", ["x", "k", "k"], ["y"], scale=1.0)], x, {"k": keys}, opset=23)
+    np.save(tmp_path / "x.npy", x)
+    words = ["--input", tmp_path / "x.npy", "-o", tmp_path / "y.npz"]
+    cli("run", save(model, tmp_path / "m.onnx"), *words, env={"BITWRIGHT_ISA": isa})
+    scores = x.astype(np.float64) @ keys.swapaxes(2, 3)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    expected = weights / weights.sum(-1, keepdims=True) @ keys
+    # Scores reach 500, where float32 is good to 3e-5, and each is a sum of 16 products.
+    np.testing.assert_allclose(np.load(tmp_path / "y.npz")["y"], expected, atol=1e-3)

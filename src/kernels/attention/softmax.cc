@@ -53,7 +53,9 @@ HWY_INLINE Floats scale_scores(float* scores, float scale, const float* addends,
     store(greatest, row.lane_maxima);
   }
   row.previous = row.greatest;
-  row.greatest = hn::GetLane(hn::MaxOfLanes(kFloats, greatest));
+  // The portable tiles fill several lanes, even where these vectors have one.
+  row.greatest =
+      kLanes == 1 ? std::ranges::max(row.lane_maxima) : hn::GetLane(hn::MaxOfLanes(kFloats, greatest));
 }
 
 // One chain of additions, so that hidden keys at the end of a row cannot change the bits of its sum.
