@@ -24,7 +24,7 @@ cmake --build "build-$kind" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"
 export ASAN_OPTIONS=allocator_may_return_null=1
 export UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1
 # Other packages' threads synchronize in code that the sanitizer cannot see.
-# Its search for deadlocks hangs once a thread holds more than 64 locks, which happens in these tests.
+# The thread sanitizer's search for deadlocks hangs once a thread holds more than 64 locks, which happens in these tests.
 export TSAN_OPTIONS=halt_on_error=1:die_after_fork=0:detect_deadlocks=0:allocator_may_return_null=1:ignore_noninstrumented_modules=1
 "build-$kind/bitwright_tests" --gtest_brief=1
 
